@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from memorable import migration
+
 if TYPE_CHECKING:  # what type checkers and editors see
     from memorable.applications.continual import MemorablePast as MemorablePast
     from memorable.applications.damage import memory_damage as memory_damage
@@ -12,20 +14,20 @@ if TYPE_CHECKING:  # what type checkers and editors see
     from memorable.applications.sampler import MemorableSampler as MemorableSampler
     from memorable.datamodel import LocalDatamodel as LocalDatamodel
     from memorable.datamodel import plan_budget as plan_budget
+    from memorable.estimators.gp import MemorableGP as MemorableGP
+    from memorable.estimators.logistic import MemorableLogistic as MemorableLogistic
+    from memorable.estimators.net import MemorableNet as MemorableNet
+    from memorable.estimators.ridge import MemorableRidge as MemorableRidge
     from memorable.exceptions import UnreliableScoresWarning as UnreliableScoresWarning
-    from memorable.models.gp import MemorableGP as MemorableGP
-    from memorable.models.linear.logistic import MemorableLogistic as MemorableLogistic
-    from memorable.models.linear.ridge import MemorableRidge as MemorableRidge
-    from memorable.models.net import MemorableNet as MemorableNet
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each name loads with its module on first use, so that nobody pays for a library they do not need.
 _MODULES = {
-    "MemorableRidge": "models.linear.ridge",
-    "MemorableLogistic": "models.linear.logistic",
-    "MemorableGP": "models.gp",
-    "MemorableNet": "models.net",
+    "MemorableRidge": "estimators.ridge",
+    "MemorableLogistic": "estimators.logistic",
+    "MemorableGP": "estimators.gp",
+    "MemorableNet": "estimators.net",
     "LocalDatamodel": "datamodel",
     "plan_budget": "datamodel",
     "find_label_issues": "applications.label_issues",
@@ -38,6 +40,8 @@ _MODULES = {
 }
 
 __all__ = list(_MODULES)
+
+migration.serve_retired_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -15,8 +15,6 @@ from scipy import sparse
 from torch import Tensor
 
 Array: TypeAlias = NDArray[Any]
-#: Validated rows on the host: a NumPy array or a SciPy CSR matrix.
-Rows: TypeAlias = Any
 
 CPU = torch.device("cpu")
 T = TypeVar("T")
@@ -61,6 +59,12 @@ def to_numpy(tensor: Tensor) -> Array:
     return tensor.detach().cpu().numpy()
 
 
+def as_output(values: Tensor) -> Array:
+    """A new array, without its last axis if that has length 1."""
+    array = to_numpy(values)
+    return np.array(array[..., 0] if array.shape[-1] == 1 else array)
+
+
 def move(state: T, device: torch.device) -> T:
     """``state`` with its tensors on ``device``; the original is left as it is.
 
@@ -73,7 +77,7 @@ def move(state: T, device: torch.device) -> T:
         if any(t.device != device for t in (*state.parameters(), *state.buffers())):
             moved = copy.deepcopy(state).to(device)
     elif dataclasses.is_dataclass(state):
-        moved = copy.copy(state)
+        moved = object.__new__(type(state))
         vars(moved).update(move(vars(state), device))
     elif isinstance(state, dict):
         moved = {key: move(value, device) for key, value in state.items()}

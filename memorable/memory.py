@@ -9,7 +9,8 @@ import psutil
 import torch
 from scipy import sparse
 
-from memorable.devices import CPU, Rows
+from memorable.devices import CPU
+from memorable.rows import Matrix
 
 #: The float64 values that one chunk of intermediate results may hold (32 MB).
 CHUNK_VALUES = 2**22
@@ -70,7 +71,7 @@ def require_memory(n_bytes: float, what: str, remedy: str, device: torch.device 
         )
 
 
-def as_dense(X: Rows) -> Rows:
+def as_dense(X: Matrix) -> Matrix:
     """Sparse rows as an array, unless that cannot fit; other rows as they are."""
     if not sparse.issparse(X):
         return X

@@ -74,25 +74,13 @@ def check_sample_weight(sample_weight: Any, n_rows: int) -> Array:
     return weight
 
 
-def check_rows(rows: Any, n_rows: int) -> Array:
-    """Sorted, distinct row positions, from positions or a boolean mask."""
-    chosen = np.atleast_1d(np.asarray(list(rows) if isinstance(rows, set) else rows))
-    if chosen.dtype == bool:
-        if chosen.shape != (n_rows,):
-            raise ValueError(f"A mask of rows must have shape ({n_rows},); got {chosen.shape}.")
-        return np.flatnonzero(chosen)
-    if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iu"):
-        raise ValueError(
-            "rows must be a list of integer positions or a boolean mask; got "
-            f"{chosen.dtype} values of shape {chosen.shape}."
-        )
-    outside = chosen[(chosen < -n_rows) | (chosen >= n_rows)]
-    if outside.size:
-        raise ValueError(
-            f"rows {outside[:10].tolist()} are out of range for {n_rows} training rows. "
-            "Give positions, not index labels."
-        )
-    return np.unique(chosen.astype(np.intp) % n_rows)
+def check_targets(y: Any) -> Array:
+    """A regressor's targets, as a new float64 array."""
+    try:
+        values: Array = check_array(y, ensure_2d=False, dtype=np.float64, copy=True, input_name="y")
+    except ValueError as error:
+        raise ValueError(f"A regressor needs finite numbers in y: {error}") from error
+    return values
 
 
 def check_no_missing_targets(y: Any) -> None:
@@ -142,8 +130,3 @@ def encode_labels(y: Any, classes: Array) -> Array:
             f"y holds unknown labels {unknown[:10]}; the classes are {classes.tolist()}."
         )
     return np.array([position[label] for label in labels], dtype=np.intp)
-
-
-def row_index(X: Any) -> Any:
-    """The index of a pandas object, and ``None`` for any other input."""
-    return X.index if hasattr(X, "iloc") else None

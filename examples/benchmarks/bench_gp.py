@@ -16,8 +16,9 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import train_test_split
 
 from memorable import MemorableGP, UnreliableScoresWarning
-from memorable.models.contract import StackPlan
-from memorable.models.gp import posterior
+from memorable.families.gp import posterior
+from memorable.fit import StackPlan
+from memorable.fit.outputs import QueryOutput
 
 
 class SVGP(gpytorch.models.ApproximateGP):
@@ -154,19 +155,19 @@ def stacked(args):
         X, queries, y, _ = train_test_split(X, y, test_size=100, random_state=0)
         gp = MemorableGP(device=args.device, **params).fit(X, y)
         masks = np.random.default_rng(0).random((n_subsets, 200)) < 0.5
-        plan = StackPlan(np.arange(200), 0.5, queries, torch.device(args.device))
+        plan = StackPlan(gp._fit, np.arange(200), 0.5, queries, torch.device(args.device))
         weights = np.c_[masks, np.ones((n_subsets, len(X) - 200))]
 
         def together(gp=gp, plan=plan, masks=masks):
-            stack = gp._stack(plan)
+            stack = gp._fit.trainer.stack(plan)
             parts = np.split(masks, range(stack.best_size, len(masks), stack.best_size))
             return torch.cat([stack.train(part, np.zeros(len(part), int)) for part in parts])
 
         def loop(gp=gp, plan=plan, weights=weights):
-            return torch.stack([gp._refit(w)._latent(plan.queries, plan.device) for w in weights])
+            return torch.stack([gp._fit.refit(w).latent(plan.queries) for w in weights])
 
         (fast, ours), (slow, refits) = timed(together), timed(loop)
-        gp.set_params(tol=1e-4)
+        gp.set_params(tol=1e-4).fit(X, y)
         loose, _ = timed(loop)
         print(
             f"{name}: {n_subsets / fast:.1f} models/s, {slow / fast:.1f}x the loop and "
@@ -177,7 +178,9 @@ def stacked(args):
 
 
 def margin_fall(gp, output, rows, without):
-    full, without = (each.to(gp._device()) for each in (gp._scores.fit.latent[rows], without))
+    full, without = (
+        each.to(gp._fit.device) for each in (gp._fit.scores.linearization.latent[rows], without)
+    )
     return (output(full) - output(without))[:, 0].cpu().numpy()
 
 
@@ -192,13 +195,13 @@ def leave_one_out(args):
         for variance in (4, 100):
             gp = MemorableGP(output_scale=variance, n_inducing=m, learn_hyperparameters=False)
             gp.set_params(tol=1e-5, device=args.device).fit(X, y)
-            output = gp._query_output(X[rows], y[rows], "margin", gp._device())
-            refits = [gp._refit(1.0 * (np.arange(len(X)) != row)) for row in rows]
-            true = torch.stack([each._latent(X[rows], gp._device()) for each in refits])
+            output = QueryOutput.of(gp._fit, X[rows], y[rows], "margin")
+            refits = [gp._fit.refit(1.0 * (np.arange(len(X)) != row)) for row in rows]
+            true = torch.stack([each.latent(X[rows]) for each in refits])
             true = margin_fall(gp, output, rows, true.diagonal().T)
             for limit in (coupled, 0) if len(gp.classes_) > 2 else (coupled,):
                 posterior.MOST_COUPLED_WEIGHTS = limit
-                step = margin_fall(gp, output, rows, gp.fit(X, y)._scores.loo_latent[rows])
+                step = margin_fall(gp, output, rows, gp.fit(X, y)._fit.scores.loo_latent[rows])
                 print(
                     f"{name}, variance {variance}{'' if limit else ', classes uncoupled'}: "
                     f"correlation {np.corrcoef(step, true)[0, 1]:.4f}, "

@@ -14,7 +14,7 @@ from torch import nn
 
 from memorable import MemorableNet
 from memorable.devices import resolve_device
-from memorable.models.contract import StackPlan
+from memorable.fit import StackPlan
 from memorable.posterior import formulas
 
 
@@ -57,7 +57,7 @@ def mnist(args):
         X, y = X_all[:n], y_all[:n]
         with peak_memory() as peak:
             model = mnist_net(args, max_epochs=8).fit(X, y)
-        training, _ = timed(lambda model=model, n=n: model._refit(np.ones(n)), args.runs)
+        training, _ = timed(lambda model=model, n=n: model._fit.refit(np.ones(n)), args.runs)
         scoring, _ = timed(lambda model=model, X=X, y=y: analysis(model, X, y), args.runs)
         stock, _ = timed(lambda X=X, y=y: skorch_net(mlp(784, 128, 10), max_epochs=8).fit(X, y))
         with peak_memory() as query_peak:
@@ -98,7 +98,9 @@ def lds(args):
     """Each method's influence matrix: its time, and its LDS on the same 150 retrainings."""
     model, X, y, X_test, y_test = five_thousand(args, max_epochs=12)
     masks = np.random.default_rng(0).random((50, len(X))) < 0.5
-    stack = model._stack(StackPlan(np.arange(len(X)), 0.5, X_test, resolve_device(args.device)))
+    stack = model._fit.trainer.stack(
+        StackPlan(model._fit, np.arange(len(X)), 0.5, X_test, resolve_device(args.device))
+    )
     logits = [stack.train(np.tile(z, (3, 1)), 3 * i + np.arange(1, 4)) for i, z in enumerate(masks)]
     retrained = peers.margins(torch.stack(logits).cpu(), torch.as_tensor(y_test)).mean(1).numpy()
 
@@ -158,12 +160,15 @@ def stack(args):
     X, y = datasets.load_digits(return_X_y=True)
     X = X.astype(np.float32) / 16
     model = MemorableNet(device=args.device, random_state=0).fit(X[:1500], y[:1500])
-    plan = StackPlan(np.arange(1000, 1500), 0.5, X[1500:], resolve_device(args.device))
-    masks, trainer = np.random.default_rng(0).random((256, 500)) < 0.5, model._stack(plan)
+    plan = StackPlan(model._fit, np.arange(1000, 1500), 0.5, X[1500:], resolve_device(args.device))
+    masks, trainer = (
+        np.random.default_rng(0).random((256, 500)) < 0.5,
+        model._fit.trainer.stack(plan),
+    )
     parts = np.array_split(np.arange(256), -(-256 // trainer.best_size))
     stacked = timed(lambda: [trainer.train(masks[part], part) for part in parts])[0] / 256
-    weights, recipe = plan.weights(model._data, masks[:8]), model._recipe
-    own = timed(lambda: [model._refit(w, 0)._latent(X[1500:], plan.device) for w in weights])[0] / 8
+    weights, recipe = plan.weights(masks[:8]), model._fit.trainer.recipe
+    own = timed(lambda: [model._fit.refit(w, 0).latent(X[1500:]) for w in weights])[0] / 8
 
     def with_skorch(rows):
         epochs = round(recipe.n_epochs * recipe.steps_per_epoch / np.ceil(rows.sum() / 128))
@@ -195,15 +200,15 @@ def agreement(args):
     }
     for name, (X, y, settings) in cases.items():
         exact = MemorableNet(hessian="exact", device=args.device, random_state=0, **settings)
-        truth = exact.fit(X, y)._scores.shift
+        truth = exact.fit(X, y)._fit.scores.shift
         for hessian in ("kron", "diag", "last_layer"):
             model = analysis(exact, X, y, hessian)
-            fit = model._scores.fit
+            fit = model._fit.scores.linearization
             cap = (0.9 / formulas.leverage(fit.variance, fit.curvature)).clamp(max=1)
             capped = formulas.variance_without(fit.variance, fit.curvature * cap[:, None, None])
             errors = [
                 float((visible(shift - truth)).norm() / visible(truth).norm())
-                for shift in (model._scores.shift, (capped @ fit.residual[..., None])[..., 0])
+                for shift in (model._fit.scores.shift, (capped @ fit.residual[..., None])[..., 0])
             ]
             print(
                 f"{name}, {hessian}: leverage rank correlation "

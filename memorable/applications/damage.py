@@ -11,12 +11,14 @@ from sklearn.utils import _safe_indexing, check_consistent_length, check_random_
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm.auto import tqdm
 
-from memorable.applications.retrained import Retrained, without
-from memorable.applications.subject import Subject, final_model, fitted_clone, is_fitted
-from memorable.datamodel.problem import count_rows
+from memorable.applications.retrained import Retrained
 from memorable.devices import Array
-from memorable.models.base import CRITERIA, MemorableModel
-from memorable.models.ranking import top_rows
+from memorable.estimators.base import MemorableModel, classifies, likelihood_name
+from memorable.estimators.clones import fit_clone
+from memorable.estimators.unwrap import Subject, final_model, is_fitted, unwrap
+from memorable.fit import CRITERIA
+from memorable.ranking import top_rows
+from memorable.rows import count_rows
 from memorable.validation import check_flag, check_number, check_option, check_sample_weight
 
 if TYPE_CHECKING:
@@ -118,7 +120,7 @@ def memory_damage(
     check_number("n_repeats", n_repeats, at_least=1, integer=True)
     check_flag("per_class", per_class)
     check_flag("freeze", freeze)
-    if per_class and template._likelihood_name() != "categorical":
+    if per_class and not classifies(template):
         raise ValueError("per_class=True needs a classifier.")
     if not (scoring is None or isinstance(scoring, str) or callable(scoring)):
         raise ValueError(f"scoring must be one scorer's name or a callable; got {scoring!r}.")
@@ -132,14 +134,14 @@ def memory_damage(
         # A fitted model does not say which sample weights it was given, so a clone could differ.
         raise ValueError("freeze=False needs an unfitted estimator, X and y.")
 
-    subject = Subject.of(estimator, X, y, sample_weight)
+    subject = unwrap(estimator, X, y, sample_weight)
     trial = _Trial(subject, scorer, X_test, y_test)
-    trial.score(Retrained(subject, subject.model))  # a bad test set fails before any retraining
+    trial.score(Retrained(subject, subject.fit))  # a bad test set fails before any retraining
     if not freeze:
         weight = None if sample_weight is None else check_sample_weight(sample_weight, len(y))
         X, y = indexable(X, y)
         trial = _Trial(subject, scorer, X_test, y_test, (clone(estimator), X, y, weight))
-    seeded = subject.model._stochastic or not freeze
+    seeded = subject.fit.trainer.stochastic or not freeze
     seeds = generator.randint(2**30, size=max(n_random, n_repeats)).tolist()
     rankings = _rankings(subject, criteria, orders, n_repeats if seeded else 1)
     for repeat in range(n_random):
@@ -147,7 +149,7 @@ def memory_damage(
 
     # Curves share their first point, which is trained once for each seed.
     lines, fits = [], {}
-    groups = subject.model._data.codes if per_class else None
+    groups = subject.fit.data.codes if per_class else None
     for (name, order, repeat), ranking in rankings.items():
         for share in shares:
             rows, seed = _first(ranking, share, groups), seeds[repeat] if seeded else None
@@ -182,12 +184,12 @@ class _Trial:
     def __call__(self, rows: Array, seed: int | None) -> float:
         subject = self.subject
         if self.afresh is None:
-            return self.score(Retrained(subject, without(subject.model, rows, seed)))
+            return self.score(Retrained(subject, subject.fit.without(rows, seed)))
         estimator, X, y, weight = self.afresh
         kept = np.delete(np.arange(count_rows(X)), subject.positions[rows])
         weight = None if weight is None else weight[kept]
         X, y = _safe_indexing(X, kept), _safe_indexing(y, kept)
-        return self.score(fitted_clone(estimator, X, y, weight, seed))
+        return self.score(fit_clone(estimator, X, y, weight, seed))
 
     def score(self, fitted: Any) -> float:
         return float(self.scorer(fitted, self.X_test, self.y_test))
@@ -200,7 +202,7 @@ def _listed(values: Any) -> list[Any]:
 def _criteria(criteria: Any, model: MemorableModel) -> dict[str, Array | None]:
     """Each criterion's name, with its scores if the user gave them."""
     if criteria is None:
-        constant = model._likelihood_name() == "gaussian"
+        constant = likelihood_name(model) == "gaussian"
         criteria = ["residual", "leverage"] + ([] if constant else ["lambda"])
     if not isinstance(criteria, Mapping):
         for name in _listed(criteria):

@@ -6,13 +6,13 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
-from memorable.applications.subject import Subject, by_position, final_model
 from memorable.datamodel import LocalDatamodel
-from memorable.datamodel.learners import can_freeze
-from memorable.datamodel.problem import count_rows
+from memorable.datamodel.running.learners import can_freeze
 from memorable.devices import Array
-from memorable.models.ranking import top_rows
-from memorable.validation import check_number, row_index
+from memorable.estimators.unwrap import by_position, final_model, unwrap
+from memorable.ranking import top_rows
+from memorable.rows import count_rows, row_index
+from memorable.validation import check_number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -79,14 +79,14 @@ def explain_prediction(
         return _from_datamodel(estimator, X, y, query, k, target)
     classifies = is_classifier(final_model(estimator))
     output = "margin" if classifies else "latent" if y_query is None else "loss"
-    subject = Subject.of(estimator, X, y)
+    subject = unwrap(estimator, X, y)
     row = subject.one_query(query)
     if y_query is not None:
         y_query = np.ravel(y_query) if classifies else np.reshape(y_query, (1, -1))
     elif classifies:
         y_query = subject.model.predict(row)
     effect = _one_target(subject.model.influence(row, y_query, output=output)[0], target)
-    columns = {"label": subject.targets, "effect": effect}
+    columns = {"label": subject.fit.data.y, "effect": effect}
     table = _both_sides(subject.positions, subject.index, columns, output, k)
     if classifies:
         table.attrs["class"] = y_query.tolist()[0]
@@ -110,8 +110,8 @@ def _from_datamodel(
         )
     rows, index = datamodel.candidates_, row_index(X)
     if can_freeze(datamodel.estimator_):
-        subject = Subject.of(datamodel.estimator_, X, y)
-        y, index = subject.targets, subject.index
+        subject = unwrap(datamodel.estimator_, X, y)
+        y, index = subject.fit.data.y, subject.index
     for name, given in (("X", X), ("y", y)):
         if given is not None and count_rows(given) <= rows.max():
             raise ValueError(f"{name} must hold all the datamodel's training rows, in their order.")

@@ -2,18 +2,16 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from scipy.special import logit
-from sklearn.base import is_classifier
 
-from memorable.applications.retrained import respond
-from memorable.applications.subject import Subject
-from memorable.devices import Array, Rows, move, to_numpy
-from memorable.likelihoods import Poisson
-from memorable.models.base import MemorableModel
-from memorable.models.pipelines import is_sampler
+from memorable.devices import CPU, Array, to_numpy, to_tensor
+from memorable.estimators.pipelines import is_sampler
+from memorable.estimators.unwrap import Subject
+from memorable.families.linear.trainer import LinearFit
+from memorable.fit import Fit
+from memorable.rows import Rows
 from memorable.validation import check_number, encode_labels
 
 
@@ -25,18 +23,18 @@ class Goal(ABC):
     queries: Rows
 
     @abstractmethod
-    def value(self, model: Any) -> Any:
+    def value(self, fit: Fit) -> Any:
         """What the user sees flip."""
 
     @abstractmethod
-    def gaps(self, model: Any) -> tuple[Array, Array]:
+    def gaps(self, fit: Fit) -> tuple[Array, Array]:
         """The gap of each way ``(R,)``, and its gradient in the latent ``(R, C)``."""
 
-    def effects(self, model: MemorableModel) -> Array:
+    def effects(self, fit: Fit) -> Array:
         """Each way's gap with each row minus without it, ``(R, n)``; NaN counts as 0."""
-        posterior, steps = move((model._scores.fit.posterior, model._scores.steps), model._device())
-        effects = to_numpy(posterior.effects(self.queries, model._training_rows(), steps))
-        return np.asarray(self.gaps(model)[1] @ np.nan_to_num(effects[0] - effects[1:].sum(0)).T)
+        steps = fit.scores.steps.to(fit.device)
+        effects = to_numpy(fit.posterior.effects(self.queries, fit.rows, steps))
+        return np.asarray(self.gaps(fit)[1] @ np.nan_to_num(effects[0] - effects[1:].sum(0)).T)
 
 
 @dataclass(frozen=True)
@@ -47,11 +45,11 @@ class OtherClass(Goal):
     predicted: int
     wanted: int | None
 
-    def value(self, model: Any) -> Any:
-        return respond(model, self.queries, "predict").tolist()[0]
+    def value(self, fit: Fit) -> Any:
+        return fit.predict(self.queries, "predict").tolist()[0]
 
-    def gaps(self, model: Any) -> tuple[Array, Array]:
-        log_p = respond(model, self.queries, "predict_log_proba")[0]
+    def gaps(self, fit: Fit) -> tuple[Array, Array]:
+        log_p = fit.predict(self.queries, "predict_log_proba")[0]
         each = np.eye(len(log_p))
         if self.wanted is None:
             ways = each[self.predicted] - np.delete(each, self.predicted, 0)
@@ -71,23 +69,19 @@ class OtherSide(Goal):
     #: 1 if the value starts above the threshold, and -1 if below.
     side: float = 1.0
 
-    def value(self, model: Any) -> Any:
-        if is_classifier(model):
-            return float(respond(model, self.queries, "predict_proba")[0, 1])
-        return float(respond(model, self.queries, "predict").ravel()[self.output])
+    def value(self, fit: Fit) -> Any:
+        if fit.likelihood.classifies:
+            return float(fit.predict(self.queries, "predict_proba")[0, 1])
+        return float(fit.predict(self.queries, "predict").ravel()[self.output])
 
-    def gaps(self, model: Any) -> tuple[Array, Array]:
-        way = self.side * np.eye(model._data.target.shape[1])[[self.output]]
-        return np.array([self.side * self._excess(model)]), way
+    def gaps(self, fit: Fit) -> tuple[Array, Array]:
+        way = self.side * np.eye(fit.data.target.shape[1])[[self.output]]
+        return np.array([self.side * self._excess(fit)]), way
 
-    def _excess(self, model: Any) -> float:
+    def _excess(self, fit: Fit) -> float:
         """How far the value is above the threshold, on the scale of the latent."""
-        if is_classifier(model):
-            odds = respond(model, self.queries, "decision_function")[0]
-            return float(odds - logit(self.threshold))
-        if isinstance(model._likelihood, Poisson):
-            return float(np.log(self.value(model) / self.threshold))
-        return float(self.value(model) - self.threshold)
+        latent = fit.predictive_latent(fit.latent(self.queries), lambda: fit.variance(self.queries))
+        return float(latent[0, self.output]) - _on_latent_scale(fit, self.threshold)
 
 
 @dataclass(frozen=True)
@@ -97,40 +91,38 @@ class CoefficientSide(OtherSide):
     name = "coefficient"
     feature: int = 0
 
-    def value(self, model: Any) -> Any:
-        return float(np.atleast_2d(model.coef_)[self.output, self.feature])
+    def value(self, fit: Fit) -> Any:
+        return float(cast(LinearFit, fit).coef[self.output, self.feature])
 
-    def _excess(self, model: Any) -> float:
-        return float(self.value(model) - self.threshold)
+    def _excess(self, fit: Fit) -> float:
+        return float(self.value(fit) - self.threshold)
 
 
 def choose_goal(
     subject: Subject, query: Any, coefficient: Any, threshold: float | None, target: Any
 ) -> Goal:
     """The goal that the arguments of ``find_flip_set`` describe."""
-    model = subject.model
+    model, fit = subject.model, subject.fit
     if coefficient is not None:
         feature, probes = _feature(subject, coefficient), np.zeros((2, model.n_features_in_))
         probes[0, feature] = 1
-        goal: OtherSide = CoefficientSide(
-            probes, threshold or 0, _output(model, target), 1, feature
-        )
+        goal: OtherSide = CoefficientSide(probes, threshold or 0, _output(fit, target), 1, feature)
     else:
-        queries = model._check_queries(subject.one_query(query))
+        queries = subject.check(subject.one_query(query))
         if threshold is None:
-            predicted = int(respond(model, queries, "predict_log_proba").argmax())
+            predicted = int(fit.predict(queries, "predict_log_proba").argmax())
             wanted = None if target is None else int(encode_labels(target, model.classes_)[0])
             if wanted == predicted:
                 raise ValueError(f"The query is predicted as {target!r} already.")
             return OtherClass(queries, predicted, wanted)
-        if is_classifier(model):
+        if fit.likelihood.classifies:
             if len(model.classes_) > 2:
                 raise ValueError("threshold needs two classes. With more, name a target class.")
             check_number("threshold, a probability,", threshold, above=0, below=1)
-        elif isinstance(model._likelihood, Poisson):
+        elif not np.isfinite(_on_latent_scale(fit, threshold)):
             check_number("threshold, a rate,", threshold, above=0)
-        goal = OtherSide(queries, threshold, _output(model, target))
-    side = np.sign(goal.gaps(model)[0][0])
+        goal = OtherSide(queries, threshold, _output(fit, target))
+    side = np.sign(goal.gaps(fit)[0][0])
     if not side:
         raise ValueError(
             f"The {goal.name} is {goal.threshold} exactly, so it has no side to leave."
@@ -138,16 +130,20 @@ def choose_goal(
     return replace(goal, side=side)
 
 
-def _output(model: MemorableModel, target: Any) -> int:
-    n_outputs = model._data.target.shape[1]
+def _on_latent_scale(fit: Fit, mean: float) -> float:
+    return float(fit.likelihood.link(to_tensor([mean], CPU)))
+
+
+def _output(fit: Fit, target: Any) -> int:
+    n_outputs = fit.data.target.shape[1]
     if n_outputs == 1:
         if target is not None:
             raise ValueError("target has nothing to choose here: the model has one output.")
         return 0
     if target is None:
         raise ValueError(f"The model has {n_outputs} outputs; choose one with target.")
-    if is_classifier(model):
-        return int(encode_labels(target, model.classes_)[0])
+    if fit.likelihood.classifies:
+        return int(encode_labels(target, np.asarray(fit.data.classes))[0])
     check_number("target", target, at_least=0, below=n_outputs, integer=True)
     return int(target)
 

@@ -11,13 +11,14 @@ from sklearn.utils import check_random_state
 from tqdm.auto import tqdm
 
 from memorable.applications.flip_goals import Goal, choose_goal
-from memorable.applications.retrained import without
-from memorable.applications.subject import Subject, final_model
 from memorable.devices import Array
-from memorable.models.base import MemorableModel
-from memorable.models.linear.base import LinearModel
-from memorable.models.ranking import top_rows
-from memorable.validation import check_number, check_rows
+from memorable.estimators.base import MemorableModel
+from memorable.estimators.linear import LinearModel
+from memorable.estimators.unwrap import final_model, unwrap
+from memorable.fit import Fit
+from memorable.ranking import top_rows
+from memorable.rows import select_rows
+from memorable.validation import check_number
 
 # In a set up to this size, each row is tried for whether it can be put back.
 _POLISHED = 16
@@ -143,8 +144,8 @@ def find_flip_set(
     else:
         check_number("max_rows, as a share,", max_rows, above=0, at_most=1)
     check_number("n_repeats", n_repeats, at_least=1, integer=True)
-    generator, subject = check_random_state(random_state), Subject.of(estimator, X, y)
-    model, free = subject.model, subject.present
+    generator, subject = check_random_state(random_state), unwrap(estimator, X, y)
+    fit, free = subject.fit, subject.present
     goal = choose_goal(subject, query, coefficient, threshold, target)
     # Rounded first, since 0.07 * 100 is a little over 7.
     budget = math.ceil(
@@ -153,13 +154,13 @@ def find_flip_set(
     if candidates is not None:
         if subject.n_given is None:
             raise ValueError("candidates need X, when a sampler has dropped rows.")
-        free = free[np.isin(subject.positions[free], check_rows(candidates, subject.n_given))]
-    seeds = generator.randint(2**30, size=(n_repeats - 1) * model._stochastic).tolist()
+        free = free[np.isin(subject.positions[free], select_rows(candidates, subject.n_given))]
+    seeds = generator.randint(2**30, size=(n_repeats - 1) * fit.trainer.stochastic).tolist()
 
     with tqdm(desc="Searching", unit=" refits", delay=2, leave=False) as progress:
-        search = _Search(model, goal, seeds, progress)
+        search = _Search(fit, goal, seeds, progress)
         removed = search.run(free, budget)
-    rows, before = subject.positions[removed], goal.value(model)
+    rows, before = subject.positions[removed], goal.value(fit)
     if len(rows):
         after = search.flips[frozenset(removed.tolist())]
         shown = [
@@ -170,7 +171,7 @@ def find_flip_set(
             f"{goal.name} from {shown[0]} to {shown[1]}."
         )
     else:
-        after, closed = None, 1 - search.least_gap / max(goal.gaps(model)[0].min(), 1e-300)
+        after, closed = None, 1 - search.least_gap / max(goal.gaps(fit)[0].min(), 1e-300)
         reached = f"at best, {max(closed, 0):.0%} of the gap was closed"
         message = (
             f"No set of up to {budget:,} rows was found that flips the {goal.name}: "
@@ -194,7 +195,7 @@ def _check_question(model: MemorableModel, query: Any, coefficient: Any, thresho
 class _Search:
     """A greedy search in which every verdict comes from a real refit."""
 
-    model: MemorableModel
+    fit: Fit
     goal: Goal
     #: The seeds under which a flip must hold, besides the model's own.
     seeds: list[int]
@@ -206,16 +207,16 @@ class _Search:
 
     def run(self, free: Array, budget: int) -> Array:
         """A set that flips, or no rows."""
-        self.least_gap = float(self.goal.gaps(self.model)[0].min())
-        current, removed = self.model, free[:0]
+        self.least_gap = float(self.goal.gaps(self.fit)[0].min())
+        current, removed = self.fit, free[:0]
         while len(batch := self._next_rows(current, free, len(removed), budget)):
             n_failed, removed = len(removed), np.r_[removed, batch]
-            current, free = self._refit(removed, score_rows=True), np.setdiff1d(free, batch)
+            current, free = self._refit(removed), np.setdiff1d(free, batch)
             if self._has_flipped(removed, current):
                 return self._polish(self._shorten(removed, n_failed))
         return free[:0]
 
-    def _next_rows(self, current: MemorableModel, free: Array, n_gone: int, budget: int) -> Array:
+    def _next_rows(self, current: Fit, free: Array, n_gone: int, budget: int) -> Array:
         """Half of the rows that the formula says are still needed, on the most promising way."""
         plans, room = [], budget - n_gone
         for gap, effect in zip(self.goal.gaps(current)[0], self.goal.effects(current), strict=True):
@@ -243,7 +244,7 @@ class _Search:
                 return self._polish(fewer)
         return rows
 
-    def _has_flipped(self, rows: Array, refit: MemorableModel | None = None) -> bool:
+    def _has_flipped(self, rows: Array, refit: Fit | None = None) -> bool:
         refit = refit or self._refit(rows)
         gap = float(self.goal.gaps(refit)[0].min())
         self.least_gap = min(self.least_gap, gap)
@@ -253,15 +254,15 @@ class _Search:
         self.flips[frozenset(rows.tolist())] = self.goal.value(refit)
         return True
 
-    def _refit(self, rows: Array, seed: int | None = None, *, score_rows: bool = False) -> Any:
+    def _refit(self, rows: Array, seed: int | None = None) -> Fit:
         self.n_refits += 1
         self.progress.update()
-        return without(self.model, rows, seed, score_rows=score_rows)
+        return self.fit.without(rows, seed)
 
 
-def _spare(model: MemorableModel, rows: Array) -> Array:
+def _spare(fit: Fit, rows: Array) -> Array:
     """The leading rows that can go together: a row of each class, or two in all, must stay."""
-    codes, present = model._data.codes, model._data.weight > 0
+    codes, present = fit.data.codes, fit.weight > 0
     if codes is None:
         return rows[: max(0, int(present.sum()) - 2)]
     last = [

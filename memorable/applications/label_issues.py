@@ -8,11 +8,11 @@ import torch
 from scipy.stats import norm
 from torch import Tensor
 
-from memorable.applications.subject import Subject, by_position
 from memorable.devices import CPU, Array, to_numpy, to_tensor
-from memorable.likelihoods import Categorical, Poisson
-from memorable.models.base import MemorableModel
-from memorable.models.ranking import top_rows
+from memorable.estimators.unwrap import Subject, by_position, unwrap
+from memorable.fit import Fit
+from memorable.fit.removal import loo_step
+from memorable.ranking import top_rows
 from memorable.validation import check_number
 
 if TYPE_CHECKING:
@@ -85,29 +85,29 @@ def find_label_issues(
     7            2                0
     """
     check_number("threshold", threshold, also=[None])
-    return rank_labels(Subject.of(estimator, X, y), threshold)
+    return rank_labels(unwrap(estimator, X, y), threshold)
 
 
 def rank_labels(subject: Subject, threshold: float | None = None) -> "pd.DataFrame":
     """The table of ``find_label_issues``."""
-    model = subject.model
-    model._warn_if_undefined()
-    if isinstance(model._likelihood, Categorical):
-        scores, suggested = _rival_log_odds(model, model._likelihood)
+    fit = subject.fit
+    fit.warn_if_undefined()
+    if fit.likelihood.classifies:
+        scores, suggested = _rival_log_odds(fit)
         default = math.log(_ODDS)
     else:
-        scores, suggested = _standard_errors(model), model._loo_predict("predict")
+        scores, suggested = _standard_errors(fit), loo_step(fit, "predict")
         default = float(norm.isf(_FALSE_ALARM / (2 * suggested.size)))
     threshold = default if threshold is None else float(threshold)
-    rare = (model.leverage_ > _RARE * model.leverage_[subject.present].mean()) | np.isnan(scores)
+    rare = (fit.leverage > _RARE * fit.leverage[subject.present].mean()) | np.isnan(scores)
     columns = {
-        "given_label": subject.targets,
+        "given_label": fit.data.y,
         "suggested_label": suggested,
         "score": scores,
         "verdict": np.select([scores > threshold, rare], [WRONG, RARE], ORDINARY),
-        "residual": model.memorability("residual"),
-        "leverage": model.leverage_,
-        "loo_unreliable": model.loo_unreliable_,
+        "residual": fit.memorability("residual"),
+        "leverage": fit.leverage,
+        "loo_unreliable": fit.unreliable,
     }
     table = by_position(subject.positions, subject.index, columns)
     table = table.iloc[top_rows(scores, len(scores))].copy()
@@ -115,34 +115,34 @@ def rank_labels(subject: Subject, threshold: float | None = None) -> "pd.DataFra
     return table
 
 
-def _loo_variance(model: MemorableModel) -> Tensor:
-    unseen = model._unseen_variance(model._training_rows(), model._device())
-    return model._scores.loo_variance() + torch.as_tensor(unseen, device=CPU)
+def _loo_variance(fit: Fit) -> Tensor:
+    unseen = fit.unseen_variance(fit.rows)
+    return fit.scores.loo_variance() + torch.as_tensor(unseen, device=CPU)
 
 
-def _rival_log_odds(model: MemorableModel, likelihood: Categorical) -> tuple[Array, Array]:
+def _rival_log_odds(fit: Fit) -> tuple[Array, Array]:
     """The log-odds, averaged over their uncertainty by MacKay's rule; and the likeliest label."""
-    logits, codes = to_numpy(likelihood.logits(model._scores.loo_latent)), model._data.codes
+    logits, codes = to_numpy(fit.likelihood.logits(fit.scores.loo_latent)), fit.data.codes
     each = np.eye(logits.shape[1])
     rivals = np.where(each[codes] > 0, -np.inf, logits).argmax(1)
     contrast = each[rivals] - each[codes]
-    variance = to_numpy(_loo_variance(model))
+    variance = to_numpy(_loo_variance(fit))
     along = contrast[:, -variance.shape[1] :]  # two classes have one latent, the second's logit
     spread = np.einsum("nb,nbc,nc->n", along, variance, along).clip(min=0)
     scores = (contrast * logits).sum(1) / np.sqrt(1 + math.pi * spread / 8)
-    return scores, model.classes_[np.where(scores > 0, rivals, np.asarray(codes))]
+    return scores, np.asarray(fit.data.classes)[np.where(scores > 0, rivals, np.asarray(codes))]
 
 
-def _standard_errors(model: MemorableModel) -> Array:
+def _standard_errors(fit: Fit) -> Array:
     """Each row's largest leave-one-out deviance residual, in units of its spread."""
-    likelihood, latent = model._likelihood, model._scores.loo_latent
-    target = to_tensor(model._data.target, CPU)
+    likelihood, latent = fit.likelihood, fit.scores.loo_latent
+    target = to_tensor(fit.data.target, CPU)
     precision = likelihood.curvature(latent).diagonal(dim1=1, dim2=2)
-    counts = isinstance(likelihood, Poisson)
+    counts = not likelihood.quadratic
     deviance = likelihood.deviance(latent, target)[:, None] if counts else None
     squares = precision * (target - latent) ** 2 if deviance is None else deviance.clamp(min=0)
-    variance = _loo_variance(model).diagonal(dim1=1, dim2=2).clamp(min=0)
-    weight = model._data.weight
+    variance = _loo_variance(fit).diagonal(dim1=1, dim2=2).clamp(min=0)
+    weight = fit.weight
     present = weight > 0
     # Gaussian weights divide the noise, and each row is judged as one of the mean weight.
     typical = 1.0 if counts else float(weight[present].mean())

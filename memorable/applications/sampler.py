@@ -10,12 +10,14 @@ from sklearn.base import MetaEstimatorMixin, clone
 from sklearn.utils import _safe_indexing, check_random_state, get_tags, indexable
 
 from memorable.applications.draws import capped_chances, systematic_draw
-from memorable.applications.subject import Subject, final_model, fitted_clone, is_fitted
 from memorable.devices import Array
-from memorable.models.base import CRITERIA
-from memorable.models.pipelines import is_sampler
-from memorable.models.ranking import top_rows
-from memorable.state import VersionedEstimator, all_or_nothing
+from memorable.estimators.base import classifies
+from memorable.estimators.clones import fit_clone
+from memorable.estimators.pipelines import is_sampler
+from memorable.estimators.state import VersionedEstimator, all_or_nothing, forget_fit
+from memorable.estimators.unwrap import Subject, final_model, is_fitted, unwrap
+from memorable.fit import CRITERIA
+from memorable.ranking import top_rows
 from memorable.validation import check_flag, check_number, check_option, check_sample_weight
 
 # This share of a weighted draw ignores the scores, which bounds the weight that a row can get.
@@ -98,6 +100,7 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         self.per_class = per_class
         self.random_state = random_state
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the model, and choose the rows.
 
@@ -117,22 +120,22 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         """
         self._check_params()
         generator = check_random_state(self.random_state)
-        with all_or_nothing(self) as draft:
-            draft.estimator_ = fitted = fitted_clone(self.estimator, X, y, sample_weight)
-            frozen = is_fitted(clone(self.estimator))
-            subject = Subject.of(fitted, X, y) if frozen else Subject.of(fitted)
-            if any(map(is_sampler, subject.steps)):
-                raise ValueError("estimator drops rows itself. Put its sampler before this one.")
-            for name in ("n_features_in_", "feature_names_in_"):
-                if hasattr(fitted, name):
-                    setattr(draft, name, getattr(fitted, name))
-            draft.scores_ = subject.model.memorability(self.criterion)
-            chance, selected = self._select(subject, draft.scores_, generator)
-            kept = np.flatnonzero(selected if self.action == "keep" else ~selected)
-            self._check_kept(subject, kept)
-            weight = check_sample_weight(sample_weight, len(chance))[kept]
-            draft.sample_indices_ = kept
-            draft.sample_weight_ = weight / chance[kept] if self.action == "keep" else weight
+        forget_fit(self)
+        self.estimator_ = fitted = fit_clone(self.estimator, X, y, sample_weight)
+        frozen = is_fitted(clone(self.estimator))
+        subject = unwrap(fitted, X, y) if frozen else unwrap(fitted)
+        if any(map(is_sampler, subject.steps)):
+            raise ValueError("estimator drops rows itself. Put its sampler before this one.")
+        for name in ("n_features_in_", "feature_names_in_"):
+            if hasattr(fitted, name):
+                setattr(self, name, getattr(fitted, name))
+        self.scores_ = subject.model.memorability(self.criterion)
+        chance, selected = self._select(subject, self.scores_, generator)
+        kept = np.flatnonzero(selected if self.action == "keep" else ~selected)
+        self._check_kept(subject, kept)
+        weight = check_sample_weight(sample_weight, len(chance))[kept]
+        self.sample_indices_ = kept
+        self.sample_weight_ = weight / chance[kept] if self.action == "keep" else weight
         return self
 
     def fit_resample(self, X: Any, y: Any, sample_weight: Any = None) -> tuple[Any, Any]:
@@ -162,7 +165,7 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         check_option("action", self.action, ("keep", "drop"))
         check_option("selection", self.selection, ("top", "weighted"))
         check_flag("per_class", self.per_class)
-        if self.per_class and model._likelihood_name() != "categorical":
+        if self.per_class and not classifies(model):
             raise ValueError("per_class=True needs a classifier.")
 
     def _select(self, subject: Subject, scores: Array, generator: Any) -> tuple[Array, Array]:
@@ -184,9 +187,9 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
     def _check_kept(self, subject: Subject, kept: Array) -> None:
         if not np.isin(subject.present, kept).any():
             raise ValueError(f"k={self.k!r} with action={self.action!r} leaves no rows.")
-        if subject.model._data.codes is None:
+        if subject.fit.data.codes is None:
             return
-        labels = subject.targets
+        labels = subject.fit.data.y
         lost = np.setdiff1d(labels[subject.present], labels[np.intersect1d(kept, subject.present)])
         if len(lost):
             warnings.warn(

@@ -5,6 +5,6 @@ or m C of them. A *draw* is one subset, or a complementary pair of subsets that 
 """
 
 from memorable.datamodel.budget import plan_budget
-from memorable.datamodel.local import LocalDatamodel
+from memorable.datamodel.estimator import LocalDatamodel
 
 __all__ = ["LocalDatamodel", "plan_budget"]

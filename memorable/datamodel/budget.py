@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from scipy.optimize import brentq
 
+from memorable.codec import stored
 from memorable.devices import Array
 from memorable.validation import check_flag, check_number
 
@@ -107,6 +108,7 @@ def _allowed_variance(signal: float, correlation: float) -> float:
     return signal * (1 / correlation**2 - 1)
 
 
+@stored("datamodel.unbiased_forecast")
 @dataclass(frozen=True)
 class UnbiasedForecast:
     """The error of the difference estimator, which falls as one over the number of draws."""
@@ -121,6 +123,7 @@ class UnbiasedForecast:
         return self.error / _allowed_variance(self.omega, correlation)
 
 
+@stored("datamodel.shrunk_forecast")
 @dataclass(frozen=True)
 class ShrunkForecast:
     """The error of a ridge regression on random masks, in the limit of many candidates.

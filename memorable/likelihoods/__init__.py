@@ -1,18 +1,15 @@
 """Per-row losses and their derivatives. They know nothing of the model."""
 
-from memorable.likelihoods.pointwise import (
-    Bernoulli,
-    Categorical,
-    Gaussian,
-    Likelihood,
-    Poisson,
-    Softmax,
-    categorical,
-)
+from memorable.likelihoods.base import MASKED_LATENT, Expectations, Likelihood
+from memorable.likelihoods.categorical import Bernoulli, Categorical, Softmax, categorical
+from memorable.likelihoods.gaussian import Gaussian
+from memorable.likelihoods.log_link import Poisson
 
 __all__ = [
+    "MASKED_LATENT",
     "Bernoulli",
     "Categorical",
+    "Expectations",
     "Gaussian",
     "Likelihood",
     "Poisson",

@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 
 from memorable.applications.explain import explain_prediction
-from memorable.applications.subject import Subject
-from memorable.datamodel.problem import count_rows
+from memorable.estimators.unwrap import unwrap
 from memorable.plotting.base import BLUE, RED, Display, require
 from memorable.plotting.tiles import as_images, draw_tiles, training_images
+from memorable.rows import count_rows
 
 _SIDES = {"supports": BLUE, "opposes": RED}
 # The height of a line of images, with room for their captions.
@@ -96,7 +96,7 @@ class ExplanationDisplay(Display):
         if images is not None:
             n_rows = None if X is None else count_rows(X)
             with suppress(ValueError):  # a datamodel of another library's model keeps no rows
-                n_rows = n_rows or Subject.of(estimator).n_given
+                n_rows = n_rows or unwrap(estimator).n_given
             images = training_images(images, n_rows, table["row"].to_numpy())
         return cls(table, images=images, query_image=query_image).plot(ax, cmap=cmap)
 

@@ -4,11 +4,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from memorable.applications.subject import Subject
 from memorable.devices import Array
-from memorable.models.ranking import top_rows
+from memorable.estimators.unwrap import unwrap
 from memorable.plotting.base import Display, require
 from memorable.plotting.tiles import draw_tiles, training_images
+from memorable.ranking import top_rows
 from memorable.validation import check_number
 
 _GAP = 0.5
@@ -101,7 +101,7 @@ class ImageGridDisplay(Display):
         """
         require()
         check_number("k", k, at_least=1, integer=True)
-        subject = Subject.of(estimator, X, y)
+        subject = unwrap(estimator, X, y)
         model, images = subject.model, X if images is None else images
         if images is None and subject.steps:
             raise ValueError("A Pipeline does not keep its input: pass X or images.")
@@ -110,7 +110,7 @@ class ImageGridDisplay(Display):
         class_names = getattr(model, "classes_", None) if class_names is None else class_names
         if class_names is not None and len(class_names) != len(groups):
             raise ValueError(f"class_names has {len(class_names)} names for {len(groups)} classes.")
-        images = model._training_rows() if images is None else images
+        images = subject.fit.rows if images is None else images
         pictures = training_images(images, subject.n_given, subject.positions)
         ranked = [rows[top_rows(scores[rows], len(rows))] for rows in groups]
         most = [pictures[rows[: min(k, (len(rows) + 1) // 2)]] for rows in ranked]

@@ -6,8 +6,8 @@ import numpy as np
 from scipy import sparse
 from sklearn.base import is_classifier
 
-from memorable.applications.subject import Subject
 from memorable.devices import Array
+from memorable.estimators.unwrap import unwrap
 from memorable.plotting.base import BLUE, Display, require, style
 from memorable.validation import check_number
 
@@ -116,13 +116,13 @@ class MemoryMapDisplay(Display):
         check_number("grid_resolution", grid_resolution, at_least=2, integer=True)
         if X is not None:
             _as_points(X)
-        subject = Subject.of(estimator, X, y)
+        subject = unwrap(estimator, X, y)
         model, names = subject.model, getattr(X, "columns", None)
         if X is None and subject.steps:
             raise ValueError("A Pipeline does not keep its input: pass X.")
         if X is None:
-            X, names = model._training_rows(), getattr(model, "feature_names_in_", None)
-        if subject.targets.ndim > 1:
+            X, names = subject.fit.rows, getattr(model, "feature_names_in_", None)
+        if subject.fit.data.y.ndim > 1:
             raise ValueError("Only a regressor of one target can be drawn.")
         points, scores = _as_points(X)[subject.positions], model.memorability(criterion)
         margin = 0.08 * np.where(np.ptp(points, axis=0) > 0, np.ptp(points, axis=0), 1)
@@ -134,7 +134,7 @@ class MemoryMapDisplay(Display):
         response = predict(subject.transform(queries))
         display = cls(
             points,
-            subject.targets if model._data.codes is None else model._data.codes,
+            subject.fit.data.y if subject.fit.data.codes is None else subject.fit.data.codes,
             scores,
             grid=list(grid),
             response=response.reshape(*mesh.shape[:-1], *response.shape[1:]),

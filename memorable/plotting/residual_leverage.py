@@ -5,10 +5,10 @@ from typing import Any, Self
 import numpy as np
 
 from memorable.applications.label_issues import ORDINARY, RARE, WRONG, rank_labels
-from memorable.applications.subject import Subject
 from memorable.devices import Array
-from memorable.models.ranking import top_rows
+from memorable.estimators.unwrap import unwrap
 from memorable.plotting.base import BLUE, GREY, RED, Display, require
+from memorable.ranking import top_rows
 from memorable.validation import check_number
 
 _LOOKS = {
@@ -80,7 +80,7 @@ class ResidualLeverageDisplay(Display):
             Already drawn.
         """
         require()
-        subject = Subject.of(estimator, X, y)
+        subject = unwrap(estimator, X, y)
         table = rank_labels(subject)
         columns = (table[name].to_numpy() for name in ("residual", "leverage", "verdict"))
         return cls(*columns, names=table.index).plot(ax, n_labels=n_labels)

@@ -8,12 +8,12 @@ from sklearn.metrics import r2_score
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from memorable.applications.subject import Subject
 from memorable.datamodel import LocalDatamodel
 from memorable.devices import CPU, Array, to_numpy, to_tensor
-from memorable.models.outputs import QueryOutput, resolve_output
-from memorable.models.ranking import top_rows
+from memorable.estimators.unwrap import Subject, unwrap
+from memorable.fit.outputs import QueryOutput, resolve_output
 from memorable.plotting.base import BLUE, Display, require
+from memorable.ranking import top_rows
 from memorable.validation import check_number
 
 _MOST_POINTS = 20_000
@@ -103,7 +103,7 @@ class RetrainingDisplay(Display):
         if query is not None:
             raise ValueError("query is for a datamodel; a model is checked on its own rows.")
         check_number("n_rows", n_rows, at_least=2, integer=True)
-        generator, subject = check_random_state(random_state), Subject.of(estimator, X, y)
+        generator, subject = check_random_state(random_state), unwrap(estimator, X, y)
         output = resolve_output("auto", is_classifier(subject.model))
         changes = _left_out(subject, output, n_rows, generator)
         return cls(*changes, name=f"effect of a row on its own {output}").plot(ax)
@@ -149,13 +149,13 @@ def _held_out(datamodel: LocalDatamodel, query: int | None) -> tuple[Array, Arra
 
 
 def _left_out(subject: Subject, output: str, n_rows: int, generator: Any) -> tuple[Array, Array]:
-    model = subject.model
-    measure = QueryOutput(output, model._likelihood, to_tensor(model._data.target, CPU))
-    full = measure(model._scores.fit.latent)
-    predicted = to_numpy(full - measure(model._scores.loo_latent))
+    fit = subject.fit
+    measure = QueryOutput(output, fit.likelihood, to_tensor(fit.data.target, CPU))
+    full = measure(fit.scores.linearization.latent)
+    predicted = to_numpy(full - measure(fit.scores.loo_latent))
     rows = subject.present[np.isfinite(predicted[subject.present]).all(1)]
     rows = rows[top_rows(abs(predicted[rows]).max(1), len(rows))]
     rows = np.r_[rows[: n_rows // 2], generator.permutation(rows[n_rows // 2 :])][:n_rows]
-    latent = to_numpy(model._scores.fit.latent).copy()
-    latent[rows] = model._refit_each(rows, "latent").reshape(len(rows), -1)
+    latent = to_numpy(fit.scores.linearization.latent).copy()
+    latent[rows] = fit.refit_each(rows, "latent").reshape(len(rows), -1)
     return predicted[rows], to_numpy(full - measure(to_tensor(latent, CPU)))[rows]

@@ -9,3 +9,7 @@ Shapes: n rows, m queries, k rows of a group, C latent outputs. Curvatures and v
 B-by-B blocks, and residuals are ``(B, T)`` with ``B T = C``. Usually B = C and T = 1; regression
 targets that share one Hessian have B = 1 and T = C.
 """
+
+from memorable.posterior import classwise, gauss_newton, kronecker, weight_space
+
+__all__ = ["classwise", "gauss_newton", "kronecker", "weight_space"]

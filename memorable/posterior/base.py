@@ -6,16 +6,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from memorable.devices import Rows
 from memorable.memory import chunks, require_memory
 from memorable.posterior.formulas import block_diagonal, removal_gain
+from memorable.rows import Rows
 
 
 class Posterior(ABC):
     """A factored ``H``, together with the Jacobian of any row.
 
-    Subclasses are dataclasses, so that ``devices.move`` can carry them between devices, and they
-    hold no closures, so that they pickle. Rows arrive on the host; results are float64 tensors on
+    Subclasses are dataclasses without closures, so that ``devices.move`` can carry them between
+    devices and the codec can store them. Rows arrive on the host; results are float64 tensors on
     the posterior's device. No method changes the posterior.
     """
 

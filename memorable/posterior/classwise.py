@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from memorable.devices import Rows
+from memorable.codec import stored
 from memorable.posterior.base import Posterior, project
 from memorable.posterior.features import FeatureMap, Features
 from memorable.posterior.formulas import product, removal_gain
+from memorable.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class SeparateOutputs(Posterior):
         return torch.cat(parts)
 
 
+@stored("posterior.classwise")
 @dataclass(frozen=True)
 class Classwise(SeparateOutputs):
     """A full ``(d, d)`` inverse for each output."""
@@ -64,6 +66,7 @@ class Classwise(SeparateOutputs):
         return features.quadratics(self.inverse)
 
 
+@stored("posterior.diagonal")
 @dataclass(frozen=True)
 class Diagonal(SeparateOutputs):
     """The reciprocals ``(B, d)`` of the diagonal of ``H``."""

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from memorable.devices import Rows
 from memorable.posterior.base import Posterior
 from memorable.posterior.jacobians import Blocks, cross, joined, merged
+from memorable.rows import Rows
 
 
 class Diagonalized(Posterior):
@@ -35,16 +35,17 @@ class Diagonalized(Posterior):
         return torch.cat(parts)
 
     def covariance(self, X: Rows, Z: Rows) -> Tensor:
-        return self._cross(X, None, Z, None)
+        return self.cross(X, None, Z, None)
 
     def effects(self, X: Rows, Z: Rows, steps: Tensor, directions: Tensor | None = None) -> Tensor:
         # Steps go in at unit length, since those of well-fitted rows underflow in float32.
         length = steps.abs().amax(1, keepdim=True).clamp(min=torch.finfo(steps.dtype).tiny)
         along = None if directions is None else directions[:, None, :]
-        unit = self._cross(X, along, Z, (steps / length).mT)
+        unit = self.cross(X, along, Z, (steps / length).mT)
         return unit[..., 0].mul_(length[:, 0, 0]).mT
 
-    def _cross(self, X: Rows, left: Tensor | None, Z: Rows, right: Tensor | None) -> Tensor:
+    def cross(self, X: Rows, left: Tensor | None, Z: Rows, right: Tensor | None) -> Tensor:
+        """``covariance`` along directions ``(m, K, C)`` and ``(k, K', C)``: ``(m, K, k, K')``."""
         scales = self.scales()
         parts = [
             cross(blocks, self.coordinates(Z, right), scales)

@@ -7,8 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from memorable.devices import Rows
 from memorable.memory import chunks, fits_in_memory
+from memorable.rows import Rows
 
 # Rows per chunk, so that a chunk is still in the processor's cache when it is used again.
 _CACHED_ROWS = 4096

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from memorable.devices import Rows
+from memorable.codec import stored
 from memorable.memory import chunks
 from memorable.posterior import weight_space
 from memorable.posterior.diagonalized import Diagonalized
 from memorable.posterior.features import Features
 from memorable.posterior.formulas import block_diagonal, removal_gain
 from memorable.posterior.jacobians import Block, Blocks, JacobianMap, Layer, cross, dense, merged
+from memorable.rows import Rows
 
 # The smallest eigenvalue is delta; below this share of the largest, rounding swamps it.
 _LEAST_RELATIVE_PRECISION = 1e-13
@@ -20,6 +21,7 @@ _LEAST_RELATIVE_PRECISION = 1e-13
 _TOLERATED_ERROR = 1e-3
 
 
+@stored("posterior.in_float64")
 @dataclass(frozen=True)
 class InFloat64(JacobianMap):
     """Jacobians in float64, even those of a network that can only compute in less."""
@@ -65,6 +67,7 @@ def factor(gram: Tensor, precision: float) -> Tensor:
     return result
 
 
+@stored("posterior.exact_weights")
 @dataclass(frozen=True)
 class ExactWeights(Diagonalized):
     """``H = L L'`` over the P weights."""
@@ -80,7 +83,7 @@ class ExactWeights(Diagonalized):
     def scales(self) -> list[Tensor]:
         return [self.lower.new_ones(())]
 
-    def _cross(self, X: Rows, left: Tensor | None, Z: Rows, right: Tensor | None) -> Tensor:
+    def cross(self, X: Rows, left: Tensor | None, Z: Rows, right: Tensor | None) -> Tensor:
         # Solving twice for each query spares the training rows, which are many more, any solve.
         parts = []
         for (half,) in merged(self.coordinates(X, left)):
@@ -95,6 +98,7 @@ class ExactWeights(Diagonalized):
         return torch.cat(parts)
 
 
+@stored("posterior.exact_head")
 @dataclass(frozen=True)
 class ExactHead(ExactWeights):
     """``ExactWeights`` for one linear layer, whose variances need no Jacobian."""
@@ -116,6 +120,7 @@ def over_weights(jacobians: JacobianMap, X: Rows, lower: Tensor) -> ExactWeights
     return (ExactHead if is_head else ExactWeights)(jacobians, lower)
 
 
+@stored("posterior.exact_functions")
 @dataclass(frozen=True)
 class ExactFunctions(Diagonalized):
     """``inv(H) = (I - U' inv(L L') U) / delta``, with ``L L' = U U' + delta I`` over the rows."""

@@ -13,8 +13,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from memorable.devices import Rows
 from memorable.memory import CHUNK_VALUES, chunks
+from memorable.rows import Rows
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memorable.devices import Rows, to_numpy, to_tensor
+from memorable.codec import stored
+from memorable.devices import to_numpy, to_tensor
 from memorable.posterior.diagonalized import Diagonalized
 from memorable.posterior.jacobians import Blocks, JacobianMap, Layer
+from memorable.rows import Rows
 
 #: A side of a layer that is wider than this keeps its own basis: eigenvectors cost its cube.
 WIDEST_FACTOR = 4700
@@ -129,6 +131,7 @@ def _pooled(values: Tensor, precision: float) -> Tensor:
     return to_tensor(means[run], values.device, values.dtype)
 
 
+@stored("posterior.kronecker")
 @dataclass(frozen=True)
 class Kronecker(Diagonalized):
     """``H`` as a diagonal in ``bases``, or in the weights' own basis if there are none."""

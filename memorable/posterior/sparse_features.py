@@ -6,15 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memorable.devices import Rows, to_numpy, to_tensor
+from memorable.devices import to_numpy, to_tensor
 from memorable.memory import chunks
 from memorable.posterior.features import Features
+from memorable.rows import Matrix
 
 
 class SparseFeatures(Features):
     """A float64 CSR matrix on the host, whose products cost in proportion to its non-zeros."""
 
-    def __init__(self, matrix: Rows, device: torch.device) -> None:
+    def __init__(self, matrix: Matrix, device: torch.device) -> None:
         super().__init__(matrix.shape, device, lambda rows: to_tensor(matrix[rows], device))
         self._matrix = matrix
 

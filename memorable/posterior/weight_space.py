@@ -11,18 +11,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from memorable.devices import Rows
+from memorable.codec import stored
 from memorable.memory import chunks
 from memorable.posterior.base import Posterior, project
 from memorable.posterior.features import FeatureMap, Features
 from memorable.posterior.formulas import removal_gain
-
-
-def sum_to_zero_contrasts(n_classes: int, device: torch.device) -> Tensor:
-    """An orthonormal basis ``(C, C - 1)`` of the vectors that sum to zero (Helmert's)."""
-    rank = torch.arange(1, n_classes, dtype=torch.float64, device=device)
-    row = torch.arange(n_classes, dtype=torch.float64, device=device)[:, None]
-    return ((row < rank).double() - rank * (row == rank)) / (rank * (rank + 1)).sqrt()
+from memorable.rows import Rows
 
 
 def _pairs(size: int) -> list[tuple[int, int]]:
@@ -59,6 +53,7 @@ def variances(features: Features, inverse: Tensor) -> Tensor:
     return upper[:, mirrored].reshape(n, size, size)
 
 
+@stored("posterior.weight_space")
 @dataclass(frozen=True)
 class WeightSpace(Posterior):
     """``inv(H)`` held whole, ``(R d, R d)``, with the contrasts ``Q``."""

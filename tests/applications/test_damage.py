@@ -7,6 +7,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from memorable import MemorableLogistic, MemorableRidge, memory_damage
+from memorable.families.linear.trainer import LinearTrainer
 from tests.applications.cases import blobs, each_classifier, each_regressor, gp, line, net
 
 TEST = dict(zip(["X_test", "y_test"], line(seed=1), strict=True))
@@ -138,6 +139,6 @@ def test_a_class_that_is_removed_is_never_predicted():
 )
 def test_bad_input_is_named_before_any_retraining(options, cause, monkeypatch):
     model = MemorableRidge().fit(*line())
-    monkeypatch.delattr(MemorableRidge, "_train")
+    monkeypatch.setattr(LinearTrainer, "train", None)
     with pytest.raises(ValueError, match=cause):
         memory_damage(model, *line(), **(TEST | options))

@@ -128,7 +128,7 @@ def test_a_networks_flip_holds_under_the_other_seeds():
     flip = find_flip_set(model, query=[-0.6, 0], max_rows=0.3, n_repeats=4, random_state=0)
     weight = 1.0 - np.isin(np.arange(90), flip.rows)
     for seed in np.random.RandomState(0).randint(2**30, size=3):
-        assert model._refit(weight, seed, score_rows=True).predict([[-0.6, 0]])[0] == 1
+        assert model._fit.refit(weight, seed).predict(np.array([[-0.6, 0]]), "predict")[0] == 1
 
 
 def test_it_says_when_it_finds_none():

@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from memorable import MemorableRidge, UnreliableScoresWarning
-from memorable.datamodel.fingerprint import fingerprint
+from memorable.datamodel.storage.fingerprint import fingerprint
 from tests.datamodel.helpers import Additive, additive_data, few_subsets, fitted, regression
 
 pytestmark = few_subsets

@@ -16,7 +16,8 @@ from tqdm import tqdm
 
 import memorable
 from memorable import MemorableLogistic, MemorableRidge, UnreliableScoresWarning
-from memorable.models.contract import NotStackableError
+from memorable.families.linear.trainer import LinearTrainer
+from memorable.fit import NotStackableError
 from tests.datamodel.helpers import (
     Additive,
     additive_data,
@@ -36,9 +37,9 @@ def both_engines(estimator, data, **settings):
     return runs
 
 
-def intercept_stacks(monkeypatch, family, train):
+def intercept_stacks(monkeypatch, train):
     """Route each ``Stack.train`` through ``train(real_train, masks, seeds)``."""
-    real_stack = family._stack
+    real_stack = LinearTrainer.stack
 
     def stack(self, plan):
         made = real_stack(self, plan)
@@ -46,7 +47,7 @@ def intercept_stacks(monkeypatch, family, train):
         made.train = lambda masks, seeds: train(real_train, masks, seeds)
         return made
 
-    monkeypatch.setattr(family, "_stack", stack)
+    monkeypatch.setattr(LinearTrainer, "stack", stack)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_a_stack_is_halved_until_it_fits_and_its_size_changes_nothing(monkeypatc
             raise torch.OutOfMemoryError
         return real_train(masks, seeds)
 
-    intercept_stacks(monkeypatch, MemorableLogistic, train)
+    intercept_stacks(monkeypatch, train)
     assert_allclose(
         fitted(MemorableLogistic(), classification()).weights_, expected.weights_, atol=1e-5
     )
@@ -113,8 +114,8 @@ def test_a_stack_is_sized_to_the_free_memory(monkeypatch):
         sizes.append(len(masks))
         return real_train(masks, seeds)
 
-    intercept_stacks(monkeypatch, MemorableRidge, train)
-    monkeypatch.setattr("memorable.datamodel.engines.free_bytes", lambda device: 1)
+    intercept_stacks(monkeypatch, train)
+    monkeypatch.setattr("memorable.datamodel.running.engines.free_bytes", lambda device: 1)
     fitted(MemorableRidge(), regression())
     assert sizes == [1] * 64
 
@@ -125,7 +126,7 @@ def test_what_a_stack_cannot_solve_is_refitted_alone(monkeypatch):
     def train(real_train, masks, seeds):
         return real_train(masks, seeds).where(torch.tensor(masks[:, :1, None]), torch.nan)
 
-    intercept_stacks(monkeypatch, MemorableLogistic, train)
+    intercept_stacks(monkeypatch, train)
     assert_allclose(
         fitted(MemorableLogistic(), classification()).weights_, expected.weights_, atol=1e-4
     )
@@ -138,7 +139,7 @@ def test_what_cannot_be_stacked_falls_back_and_says_so(monkeypatch):
     def refuse(self, plan):
         raise NotStackableError("It has an odd layer.")
 
-    monkeypatch.setattr(MemorableRidge, "_stack", refuse)
+    monkeypatch.setattr(LinearTrainer, "stack", refuse)
     with pytest.warns(UserWarning, match="odd layer"):
         assert fitted(MemorableRidge(), regression()).engine_ == "joblib"
 
@@ -205,7 +206,7 @@ def test_the_difference_estimator_keeps_no_more_for_more_subsets():
 
 def test_progress_counts_every_fit(monkeypatch, capsys):
     monkeypatch.setattr(
-        "memorable.datamodel.experiment.tqdm", lambda *a, **k: tqdm(*a, **{**k, "delay": 0})
+        "memorable.datamodel.running.progress.tqdm", lambda *a, **k: tqdm(*a, **{**k, "delay": 0})
     )
     fitted(MemorableRidge(), regression())
     assert not capsys.readouterr().err

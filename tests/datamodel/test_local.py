@@ -120,7 +120,7 @@ def test_held_out_scores_come_from_real_refits_and_leave_the_weights_alone():
 
 
 def test_default_queries_are_a_seeded_sample_of_the_training_rows(monkeypatch):
-    monkeypatch.setattr("memorable.datamodel.problem.MOST_DEFAULT_QUERIES", 30)
+    monkeypatch.setattr("memorable.datamodel.arguments.MOST_DEFAULT_QUERIES", 30)
     data = {**classification(), "X_query": None, "y_query": None}
     model = fitted(MemorableLogistic(), data)
     rows = model.query_indices_

@@ -22,6 +22,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from sklearn.utils.validation import check_is_fitted
 
 from memorable import LocalDatamodel, MemorableLogistic, MemorableRidge
+from memorable.families.linear.trainer import LinearTrainer
 from tests.datamodel.helpers import classification, few_subsets, fitted, regression, relative_error
 
 SMALL = {"n_subsets": 8, "n_validation": 4}
@@ -190,7 +191,7 @@ DATA = classification()
     ],
 )
 def test_bad_input_is_named_before_any_training(parameters, arguments, message, monkeypatch):
-    monkeypatch.setattr(MemorableLogistic, "_train", lambda *_: pytest.fail("trained"))
+    monkeypatch.setattr(LinearTrainer, "train", lambda *_: pytest.fail("trained"))
     model = LocalDatamodel(**{"estimator": MemorableLogistic(), **parameters})
     with pytest.raises(ValueError, match=message):
         model.fit(**{**DATA, **arguments})
@@ -199,7 +200,7 @@ def test_bad_input_is_named_before_any_training(parameters, arguments, message, 
 
 
 def test_results_too_large_for_memory_are_refused_before_any_training(monkeypatch):
-    monkeypatch.setattr(MemorableRidge, "_train", lambda *_: pytest.fail("trained"))
+    monkeypatch.setattr(LinearTrainer, "train", lambda *_: pytest.fail("trained"))
     X = np.zeros((2000, 1))
     with pytest.raises(MemoryError, match="weight_estimator='difference'"):
         LocalDatamodel(MemorableRidge(), n_subsets=10**10).fit(X, X[:, 0])

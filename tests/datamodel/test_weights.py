@@ -5,9 +5,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from memorable import MemorableLogistic, UnreliableScoresWarning, plan_budget
-from memorable.datamodel.guided import Equations, Guide
-from memorable.datamodel.regression import Regression, Targets
-from memorable.datamodel.tally import Columns, Record, Sums
+from memorable.datamodel.weights.guided import Equations, Guide
+from memorable.datamodel.weights.regression import Regression, Targets
+from memorable.datamodel.weights.tally import Columns, Record, Sums
 from tests.datamodel.helpers import (
     Additive,
     additive_data,

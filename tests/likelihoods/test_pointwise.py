@@ -32,7 +32,11 @@ def test_the_loss_is_scipys_and_its_derivatives_are_autograds(
     assert loss(latent).item() == pytest.approx(-log_density)
     assert_close(likelihood.residual(latent, target), -gradient)
     assert_close(likelihood.curvature(latent), torch.autograd.functional.hessian(loss, latent))
-    assert_close(likelihood.loss_and_residual(latent, target), (loss(latent), -gradient))
+    # An optimiser's loss may differ by a constant.
+    (here, residual), (there, _) = (
+        likelihood.loss_and_residual(k * latent, target) for k in (1, 2)
+    )
+    assert_close((here - there, residual), (loss(latent) - loss(2 * latent), -gradient))
 
 
 def test_saturated_logits_keep_their_relative_precision():

@@ -83,5 +83,5 @@ def numbers(model, X, y):
         return found | {"continued": model.predict_proba(X)}
     found = answers(model, X) | {"table": model.diagnostics().reset_index().to_numpy(float)}
     method = "predict_proba" if is_classifier(model) else "predict"
-    refit = model._refit_each(np.arange(1), method)
+    refit = model._fit.refit_each(np.arange(1), method)
     return found | {"refit": np.isfinite(refit) if isinstance(model, MemorableNet) else refit}

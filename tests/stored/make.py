@@ -9,12 +9,12 @@ import warnings
 import joblib
 import numpy as np
 
-from memorable.state import STATE_VERSION
+from memorable.codec import VERSION
 from tests.stored.cases import FOLDER, fitted, numbers
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    folder = FOLDER / f"v{STATE_VERSION}"
+    folder = FOLDER / f"v{VERSION}"
     folder.mkdir()  # never write a released version again
     for name, case in fitted().items():
         joblib.dump(case, folder / f"{name}.joblib", compress=9)

@@ -1,5 +1,6 @@
 """Estimators saved by any release open, and give the numbers that they gave then."""
 
+import io
 import pickle
 
 import joblib
@@ -9,7 +10,7 @@ from numpy.testing import assert_array_equal
 from sklearn.base import BaseEstimator
 
 import memorable
-from memorable import state
+from memorable import codec, migration
 from tests.families import assert_same, make, rough
 from tests.stored.cases import FOLDER, numbers
 
@@ -25,18 +26,31 @@ def test_a_saved_estimator_gives_the_same_numbers(path):
 
 
 def test_every_estimator_has_a_fixture_of_the_current_version():
-    saved = {type(joblib.load(path)[0]) for path in FOLDER.glob(f"v{state.STATE_VERSION}/*.joblib")}
+    saved = {type(joblib.load(path)[0]) for path in FOLDER.glob(f"v{codec.VERSION}/*.joblib")}
     classes = [getattr(memorable, name) for name in memorable.__all__ if name[0].isupper()]
     assert saved == {each for each in classes if issubclass(each, BaseEstimator)}
-    assert set(state.MIGRATIONS) == set(range(1, state.STATE_VERSION))
+    assert set(migration.STEPS) == set(range(1, codec.VERSION))
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("v*/*.joblib")), ids=lambda path: path.stem)
+def test_a_new_pickle_names_only_public_classes_and_one_loader(path):
+    named = set()
+
+    class Watcher(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.update([name] if module.startswith("memorable") else [])
+            return super().find_class(module, name)
+
+    Watcher(io.BytesIO(pickle.dumps(joblib.load(path)[0]))).load()
+    assert named - {"decode"} <= set(memorable.__all__)
 
 
 def test_migrations_run_in_order_and_once(monkeypatch):
     model, X, y = make("ridge")
-    saved, now = pickle.dumps(model.fit(X, y)), state.STATE_VERSION
-    monkeypatch.setattr(state, "STATE_VERSION", now + 2)
-    monkeypatch.setitem(state.MIGRATIONS, now, lambda _, old: old.update(steps=[1]))
-    monkeypatch.setitem(state.MIGRATIONS, now + 1, lambda _, old: old["steps"].append(2))
+    saved, now = pickle.dumps(model.fit(X, y)), codec.VERSION
+    monkeypatch.setattr(codec, "VERSION", now + 2)
+    monkeypatch.setitem(migration.STEPS, now, lambda old: old.update(steps=[1]))
+    monkeypatch.setitem(migration.STEPS, now + 1, lambda old: old["steps"].append(2))
     opened = pickle.loads(pickle.dumps(pickle.loads(saved)))
     assert opened.steps == [1, 2]
     assert_array_equal(opened.loo_predict(), model.loo_predict())
@@ -44,7 +58,7 @@ def test_migrations_run_in_order_and_once(monkeypatch):
 
 def test_a_file_from_a_later_release_is_refused(monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(state, "STATE_VERSION", state.STATE_VERSION + 1)
+        later.setattr(codec, "VERSION", codec.VERSION + 1)
         saved = pickle.dumps(memorable.MemorableRidge())
     with pytest.raises(ValueError, match="Upgrade scikit-memorable"):
         pickle.loads(saved)

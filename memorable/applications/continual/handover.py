@@ -7,17 +7,17 @@ least change in their targets that has the same effect on the latent.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from memorable.applications.continual.records import Records
-from memorable.devices import Array, Rows, move, to_numpy, to_tensor
-from memorable.likelihoods import Bernoulli, Gaussian, Likelihood, Softmax
+from memorable.devices import Array, to_numpy, to_tensor
+from memorable.fit import Fit
 from memorable.posterior.base import Posterior
 from memorable.posterior.formulas import block_diagonal
+from memorable.rows import Matrix
 
 # The kept rows take their turns in blocks of at most this many latent outputs.
 _BLOCK_OUTPUTS = 1024
@@ -27,25 +27,27 @@ _SWEEPS = 2
 _DAMPING = 0.03
 
 
-def hand_over(model: Any, owner: Array, pool: Records, kept: Array, chance: Array) -> Array:
+def hand_over(fit: Fit, owner: Array, pool: Records, kept: Array, chance: Array) -> Array:
     """The new targets ``(k, C)`` of the ``kept`` rows, for weights divided by ``chance``.
 
-    ``model`` was fitted on copies of the rows of ``pool``; ``owner`` is the row of each copy.
+    ``fit`` is on copies of the rows of ``pool``; ``owner`` is the row of each copy.
     """
-    device, scores, likelihood = model._device(), model._scores, model._likelihood
-    posterior, size = move(scores.fit.posterior, device), scores.fit.variance.shape[1]
+    device, scores, likelihood = fit.device, fit.scores, fit.likelihood
+    posterior, size, in_range = fit.posterior, scores.steps.shape[1], likelihood.nearest_target
     pull = np.zeros_like(pool.target)
     np.add.at(pull, owner, to_numpy(scores.pull(slice(None)).flatten(1)))
-    curvature = to_tensor(to_numpy(scores.fit.curvature)[np.searchsorted(owner, kept)], device)
-    noise = to_tensor(likelihood.noise if isinstance(likelihood, Gaussian) else 1.0, device)
+    curvature = to_tensor(
+        to_numpy(scores.linearization.curvature)[np.searchsorted(owner, kept)], device
+    )
+    noise = to_tensor(likelihood.noise_variance, device)
     X, weight = pool.X[kept], to_tensor(pool.weight[kept, None] / chance[:, None], device)
 
-    def effect(Z: Rows, pulls: Tensor) -> Tensor:
+    def effect(Z: Matrix, pulls: Tensor) -> Tensor:
         return _effect(posterior, X, Z, pulls.reshape(len(pulls), size, -1))
 
     # A target moves by noise * pull / weight. At its new weight, a row would pull this much more.
     excess = to_tensor(pull[kept] * (1 / chance[:, None] - 1), device)
-    target = _in_range(to_tensor(pool.target[kept], device) - noise * excess / weight, likelihood)
+    target = in_range(to_tensor(pool.target[kept], device) - noise * excess / weight)
     dropped = np.setdiff1d(np.arange(len(pool)), kept)
     owed = effect(pool.X[dropped], to_tensor(pull[dropped], device))
     n_blocks = min(len(kept), math.ceil(len(kept) * size / _BLOCK_OUTPUTS))
@@ -57,20 +59,13 @@ def hand_over(model: Any, owner: Array, pool: Records, kept: Array, chance: Arra
         system.diagonal().add_(_DAMPING)
         wanted = held @ torch.linalg.solve(system, owed[rows].reshape(len(held), -1))
         step = noise * wanted.reshape(len(block), -1) / weight[rows]
-        change = _in_range(target[rows] + step, likelihood) - target[rows]
+        change = in_range(target[rows] + step) - target[rows]
         owed = owed - effect(X[block], weight[rows] * change / noise)
         target = target.index_add(0, rows, change)
-    return to_numpy(_in_range(target, likelihood))
+    return to_numpy(in_range(target))
 
 
-def _effect(posterior: Posterior, X: Rows, Z: Rows, pull: Tensor) -> Tensor:
+def _effect(posterior: Posterior, X: Matrix, Z: Matrix, pull: Tensor) -> Tensor:
     """How far the pulls ``(k, B, T)`` of the rows ``Z`` move the latent at ``X``, ``(m, C)``."""
     no_curvature = pull.new_zeros(len(pull), pull.shape[1], pull.shape[1])
     return posterior.remove(X, Z, no_curvature, pull)[0]
-
-
-def _in_range(target: Tensor, likelihood: Likelihood) -> Tensor:
-    if isinstance(likelihood, Gaussian):
-        return target
-    target = target.clamp(0, 1 if isinstance(likelihood, Bernoulli) else None)
-    return target / target.sum(1, keepdim=True) if isinstance(likelihood, Softmax) else target

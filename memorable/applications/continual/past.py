@@ -3,11 +3,15 @@
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import is_classifier
+import torch
+from sklearn.base import MetaEstimatorMixin, is_classifier
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Bunch
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
 
-from memorable.applications.continual.intake import read_batch
-from memorable.applications.continual.predictions import Predictions
+from memorable.applications.continual.batch_checks import read_batch
 from memorable.applications.continual.settings import (
     Settings,
     checked_model,
@@ -16,11 +20,16 @@ from memorable.applications.continual.settings import (
     has_boundaries,
 )
 from memorable.applications.continual.stream import Stream
-from memorable.devices import resolve_device
-from memorable.state import all_or_nothing
+from memorable.devices import CPU, Array, as_output, resolve_device, to_numpy, to_tensor
+from memorable.estimators.base import likelihood_name
+from memorable.estimators.delegation import adopt_tags
+from memorable.estimators.inputs import check_like
+from memorable.estimators.staged import input_form
+from memorable.estimators.state import VersionedEstimator, all_or_nothing, forget_fit
+from memorable.likelihoods import categorical
 
 
-class MemorablePast(Predictions):
+class MemorablePast(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[misc]
     """Learn one batch at a time, and keep a fixed number of memorable rows in place of the past.
 
     With **task boundaries**, each call to ``partial_fit`` is a task. A network keeps each task's
@@ -101,6 +110,10 @@ class MemorablePast(Predictions):
     True
     """
 
+    classes_: Array
+    #: A ``Tasks`` or a ``Stream``.
+    _state: Any
+
     def __init__(
         self,
         estimator: Any,
@@ -124,6 +137,7 @@ class MemorablePast(Predictions):
         self.hold = hold
         self.random_state = random_state
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Forget everything, and learn these rows as the first task or batch.
 
@@ -141,11 +155,11 @@ class MemorablePast(Predictions):
         self : object
             The fitted estimator. If fitting fails, it is left as it was.
         """
-        with all_or_nothing(self) as draft:
-            draft.__dict__.pop("_state", None)
-            draft._learn(X, y, None, sample_weight)
+        forget_fit(self, "_state")
+        self._learn(X, y, None, sample_weight)
         return self
 
+    @all_or_nothing
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learn one more task or batch, and update the memory.
 
@@ -165,22 +179,138 @@ class MemorablePast(Predictions):
         self : object
             The updated estimator. If the call fails, it is left as it was.
         """
-        with all_or_nothing(self, keep_fit=True) as draft:
-            draft._learn(X, y, classes, sample_weight)
+        self._learn(X, y, classes, sample_weight)
         return self
+
+    def predict(self, X: Any, classes: Any = None) -> Array:
+        """Predict the most probable class, or the expected target.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features)
+            Queries.
+        classes : array-like, default=None
+            Choose among these labels only, such as those of the queries' task.
+
+        Returns
+        -------
+        y : ndarray of shape (n_queries,) or (n_queries, n_targets)
+            Predictions.
+        """
+        if is_classifier(self):
+            best = to_numpy(self._logits(X, classes).argmax(1))
+            labels: Array = self.classes_[best]
+            return labels
+        if classes is not None:
+            raise ValueError("classes is for a classifier, and the estimator is a regressor.")
+        return as_output(self._output(X))
+
+    @available_if(is_classifier)  # type: ignore[untyped-decorator]
+    def predict_proba(self, X: Any, classes: Any = None) -> Array:
+        """Predict the probability of each class.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features)
+            Queries.
+        classes : array-like, default=None
+            Take the class to be one of these labels; the others get probability 0.
+
+        Returns
+        -------
+        probabilities : ndarray of shape (n_queries, n_classes)
+            Columns in the order of ``classes_``.
+        """
+        return to_numpy(self._logits(X, classes).softmax(1))
+
+    @available_if(is_classifier)  # type: ignore[untyped-decorator]
+    def predict_log_proba(self, X: Any, classes: Any = None) -> Array:
+        """Predict the log-probability of each class.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features)
+            Queries.
+        classes : array-like, default=None
+            Take the class to be one of these labels; the others get minus infinity.
+
+        Returns
+        -------
+        log_probabilities : ndarray of shape (n_queries, n_classes)
+            Columns in the order of ``classes_``.
+        """
+        return to_numpy(self._logits(X, classes).log_softmax(1))
+
+    @available_if(is_classifier)  # type: ignore[untyped-decorator]
+    def decision_function(self, X: Any) -> Array:
+        """Predict the logits of ``predict_proba``.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features)
+            Queries.
+
+        Returns
+        -------
+        logits : ndarray of shape (n_queries,) or (n_queries, n_classes)
+            For two classes, the log-odds of ``classes_[1]``.
+        """
+        return as_output(self._output(X))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> float:
+        """Return the accuracy of a classifier, or the R² of a regressor.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features)
+            Queries.
+        y : array-like of shape (n_queries,) or (n_queries, n_targets)
+            Their labels or targets.
+        sample_weight : array-like of shape (n_queries,), default=None
+            Their weights.
+        classes : array-like, default=None
+            As in ``predict``.
+
+        Returns
+        -------
+        score : float
+            Higher is better.
+        """
+        metric = accuracy_score if is_classifier(self) else r2_score
+        return float(metric(y, self.predict(X, classes), sample_weight=sample_weight))
+
+    def _output(self, X: Any) -> Tensor:
+        check_is_fitted(self)
+        X, state = self._form.queries(self, X), self._state
+        check_like(X, state.memory.X.shape[1:], "earlier rows had {}", tokens=state.takes_tokens)
+        output: Tensor = state.output(X)
+        return output
+
+    def _logits(self, X: Any, classes: Any) -> Tensor:
+        latent = self._output(X)
+        logits = categorical(len(self.classes_)).logits(latent)
+        if classes is None:
+            return logits
+        asked = set(np.ravel(list(classes) if isinstance(classes, set) else classes).tolist())
+        known = self.classes_.tolist()
+        if not asked or not asked.issubset(known):
+            raise ValueError(f"classes must hold one or more of {known}; got {classes!r}.")
+        barred = to_tensor([label not in asked for label in known], CPU, None)
+        return logits.masked_fill(barred, -torch.inf)
 
     def _learn(self, X: Any, y: Any, classes: Any, sample_weight: Any) -> None:
         model, state = checked_model(self), getattr(self, "_state", None)
-        kind = (type(model).__name__, model._likelihood_name(), has_boundaries(self))
+        kind = (type(model).__name__, likelihood_name(model), has_boundaries(self))
         if state is None:
             self._kind, self.n_batches_, self.n_rows_seen_ = kind, 0, 0
+            self._form = input_form(model)
             self._entropy = entropy(self.random_state, getattr(model, "random_state", None))
         elif kind != self._kind:
             raise ValueError(
                 f"The estimator, its likelihood and boundaries were {self._kind}, and cannot "
                 f"change to {kind} between batches. Call fit, or clone, to start again."
             )
-        batch, likelihood = read_batch(self, model, X, y, classes, sample_weight)
+        batch, likelihood = read_batch(self, state, model, X, y, classes, sample_weight)
         self.criterion_ = criterion_used(self)
         settings = Settings(
             model=model,
@@ -217,3 +347,9 @@ class MemorablePast(Predictions):
             weight=kept.weight,
             target=plain(kept.target),
         )
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_state")
+
+    def __sklearn_tags__(self) -> Any:
+        return adopt_tags(super().__sklearn_tags__(), self.estimator)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from memorable.devices import Array, to_tensor
-from memorable.likelihoods import Categorical, Likelihood, Poisson, Softmax
+from memorable.families.net.network import Network, as_latent, own_dtype
+from memorable.likelihoods import Likelihood
 from memorable.memory import require_memory
-from memorable.models.net.network import Network, as_latent, own_dtype
 from memorable.posterior.kronecker import Kronecker
 
 #: ``K`` couples the rows of one task within packs of at most this many, which bounds a step's cost.
@@ -43,7 +43,7 @@ class Readout:
         """``(m, C)`` outputs; 0 where they are not allowed."""
         if self.hold == "mean":
             return self.likelihood.mean(restricted(latent, self.allowed))
-        if not isinstance(self.likelihood, Softmax):
+        if not self.likelihood.competing:
             return latent
         # A softmax does not see the mean of its logits, so that is left free.
         level = (latent * self.allowed).sum(-1, keepdim=True) / self.allowed.sum(-1, keepdim=True)
@@ -51,10 +51,10 @@ class Readout:
 
     def jacobian(self, latent: Tensor) -> Tensor:
         """The derivative in the latent, ``(m, C, C)``."""
-        if self.hold == "mean" and isinstance(self.likelihood, Categorical | Poisson):
-            return self.likelihood.curvature(restricted(latent, self.allowed))
+        if self.hold == "mean":
+            return self.likelihood.mean_slope(restricted(latent, self.allowed))
         basis = torch.diag_embed(torch.ones_like(latent)).transpose(0, 1)
-        return self(basis).permute(1, 2, 0)  # the other readouts are linear
+        return self(basis).permute(1, 2, 0)  # this readout is linear
 
 
 @dataclass(frozen=True)
@@ -110,14 +110,14 @@ def _kernels(posterior: Kronecker, X: Array, jacobian: Tensor) -> Tensor:
     parts = []
     for start in range(0, jacobian.shape[1], _OUTPUTS_AT_ONCE):
         along = jacobian[:, start : start + _OUTPUTS_AT_ONCE]
-        parts.append(posterior._cross(X, along, X, along).diagonal(dim1=1, dim2=3).permute(2, 0, 1))
+        parts.append(posterior.cross(X, along, X, along).diagonal(dim1=1, dim2=3).permute(2, 0, 1))
     return torch.cat(parts)
 
 
 def _ridge(kernel: Tensor, same_task: Tensor, readout: Readout) -> Tensor:
     typical = kernel.diagonal(dim1=1, dim2=2) @ same_task / same_task.sum(0)
     ridge = RIDGE[readout.hold] * typical
-    if readout.hold == "mean" and isinstance(readout.likelihood, Categorical):
+    if readout.hold == "mean" and readout.likelihood.classifies:
         ridge = ridge + PROBABILITY_FLOOR
     return torch.diag_embed(torch.where(ridge > 0, ridge, 1.0))  # such an output cannot move
 

@@ -1,19 +1,18 @@
 """Rows with their history: the form of a batch, of the memory, and of the two together."""
 
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-from scipy import sparse
-
-from memorable.devices import Array, Rows
+from memorable.codec import stored
+from memorable.devices import Array
+from memorable.rows import Matrix, join_rows
 
 
+@stored("stream.records")
 @dataclass(frozen=True)
 class Records:
     """Every field has one entry for each row."""
 
-    X: Rows
+    X: Matrix
     #: Positions in ``classes_`` ``(n,)``, or a regressor's targets ``(n, C)``.
     y: Array
     #: As given, times any class weight. Always positive.
@@ -36,11 +35,5 @@ class Records:
 
     def then(self, later: "Records") -> "Records":
         """A copy of these rows, followed by the ``later`` ones."""
-        fields = {name: _stacked(own, vars(later)[name]) for name, own in vars(self).items()}
+        fields = {name: join_rows([own, vars(later)[name]]) for name, own in vars(self).items()}
         return Records(**fields)
-
-
-def _stacked(first: Any, second: Any) -> Any:
-    if sparse.issparse(first) or sparse.issparse(second):
-        return sparse.vstack([sparse.csr_array(first), sparse.csr_array(second)], format="csr")
-    return np.concatenate([first, second])

@@ -8,10 +8,9 @@ import torch
 from sklearn.base import clone
 from sklearn.utils import check_random_state
 
-from memorable.devices import resolve_device
+from memorable.estimators.base import MemorableModel, classifies, likelihood_name
+from memorable.estimators.staged import check_setup
 from memorable.likelihoods import Likelihood
-from memorable.models.base import MemorableModel
-from memorable.models.family import LIKELIHOODS
 from memorable.validation import check_flag, check_number, check_option
 
 
@@ -35,7 +34,7 @@ class Settings:
 
 def is_network(model: MemorableModel) -> bool:
     """Whether this is a ``MemorableNet``. Importing that class would load skorch."""
-    return hasattr(model, "_write_recipe")
+    return hasattr(model, "max_epochs")
 
 
 def checked_model(past: Any) -> Any:
@@ -47,9 +46,7 @@ def checked_model(past: Any) -> Any:
             "with a transformer that stays fixed."
         )
     model = clone(past.estimator)
-    check_option("likelihood", model._likelihood_name(), LIKELIHOODS)
-    model._check_params()
-    resolve_device(model.device)
+    check_setup(model)
     if not (isinstance(past.boundaries, str) and past.boundaries == "auto"):
         check_flag("boundaries, unless it is 'auto',", past.boundaries)
     tasks = has_boundaries(past)
@@ -59,7 +56,7 @@ def checked_model(past: Any) -> Any:
     check_number("anchor", past.anchor, at_least=0)
     check_option("hold", past.hold, ("latent", "mean"))
     check_flag("multi_head", past.multi_head)
-    if past.multi_head and not (tasks and model._likelihood_name() == "categorical"):
+    if past.multi_head and not (tasks and classifies(model)):
         raise ValueError("multi_head=True needs a MemorableNet classifier and task boundaries.")
     if tasks and not is_network(model):
         raise ValueError(
@@ -87,7 +84,7 @@ def has_boundaries(past: Any) -> bool:
 
 def criterion_used(past: Any) -> str:
     """Leverage stands in for lambda in a stream, and where lambda is constant."""
-    ranks = has_boundaries(past) and past.estimator._likelihood_name() != "gaussian"
+    ranks = has_boundaries(past) and likelihood_name(past.estimator) != "gaussian"
     return "leverage" if past.criterion == "lambda" and not ranks else str(past.criterion)
 
 

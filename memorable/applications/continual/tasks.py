@@ -19,21 +19,25 @@ from memorable.applications.continual.penalty import (
 from memorable.applications.continual.records import Records
 from memorable.applications.continual.selection import draw, in_turns
 from memorable.applications.continual.settings import Settings
-from memorable.devices import CPU, Array, Rows, move, surviving_device, to_numpy, to_tensor
-from memorable.likelihoods import Categorical, Gaussian, Likelihood, Softmax
+from memorable.codec import stored
+from memorable.devices import CPU, Array, move, surviving_device, to_numpy, to_tensor
+from memorable.estimators.net_params import with_noise, write_recipe
+from memorable.families.net.laplace import curvature_root
+from memorable.families.net.network import Network
+from memorable.families.net.trainer import carry_on
+from memorable.families.net.training import Extra
+from memorable.fit import Data
+from memorable.likelihoods import Likelihood
 from memorable.memory import chunks
-from memorable.models.contract import Data
-from memorable.models.net.laplace import curvature_root
-from memorable.models.net.network import Network
-from memorable.models.net.resume import carry_on
-from memorable.models.net.training import Extra
-from memorable.models.ranking import top_rows
 from memorable.posterior import formulas, kronecker
+from memorable.ranking import top_rows
+from memorable.rows import Matrix
 
 #: A larger task's Gauss-Newton diagonal is estimated from this many rows, drawn by curvature.
 CURVATURE_ROWS = 2048
 
 
+@stored("tasks.state")
 @dataclass(frozen=True)
 class Tasks:
     """All that is carried from one task to the next. It rests on the CPU."""
@@ -52,19 +56,18 @@ class Tasks:
     def learn(past: "Tasks | None", task: Records, settings: Settings) -> "Tasks":
         """The state after one more task."""
         net, device = settings.model, settings.device
-        codes = task.y if isinstance(settings.likelihood, Categorical) else None
+        codes = task.y if settings.likelihood.classifies else None
         data = Data(task.X, task.target, task.weight, codes)
-        likelihood = settings.likelihood if past is None else past.likelihood
-        if past is None and isinstance(likelihood, Gaussian):
-            likelihood = Gaussian(tuple(net._choose_noise(data, device).tolist()))
+        likelihood = with_noise(net, data, settings.likelihood) if past is None else past.likelihood
+        recipe = write_recipe(net, data, likelihood)
         head = _head(task, likelihood, settings.multi_head)
         network = carry_on(
-            net,
+            recipe,
             data,
-            likelihood,
+            device,
             seed=int(settings.rng.integers(2**31)),
             start=None if past is None else past.network,
-            extra=None if past is None else past._penalty(data, settings),
+            extra=None if past is None else past.penalty(recipe.steps_per_epoch, settings),
             allowed=None if head.all() else np.tile(head, (len(task), 1)),
         )
         fit = _TaskFit(move(network, device), likelihood, task, head)
@@ -83,7 +86,8 @@ class Tasks:
         heads = {number: heads[number] for number in np.unique(memory.batch).tolist()}
         return Tasks(network, likelihood, move(gauss_newton, CPU), memory, heads, str(device))
 
-    def _penalty(self, data: Data, settings: Settings) -> Extra:
+    def penalty(self, steps: int, settings: Settings) -> Extra:
+        """What holds the network through the next task, whose epochs have this many steps."""
         network, gauss_newton = move((self.network, self.gauss_newton), settings.device)
         delta, memory = float(settings.model.prior_precision), self.memory
         on_weights = WeightTerm(network, gauss_newton, settings.anchor, delta)
@@ -99,14 +103,13 @@ class Tasks:
             memory.batch,
             np.array([self.heads[number] for number in memory.batch.tolist()]),
         )
-        steps = settings.model._write_recipe(data, self.likelihood).steps_per_epoch
         on_function = FunctionTerm(packs, settings.tau, steps)
         return lambda module: on_function(module) + on_weights(module)
 
-    def output(self, X: Rows) -> Tensor:
+    def output(self, X: Matrix) -> Tensor:
         """``(m, C)`` on the CPU: a classifier's latent, or a regressor's expected target."""
         latent = move(self.network, surviving_device(self.device)).latent(X).cpu()
-        return latent if isinstance(self.likelihood, Categorical) else self.likelihood.mean(latent)
+        return latent if self.likelihood.classifies else self.likelihood.mean(latent)
 
     @property
     def takes_tokens(self) -> bool:
@@ -125,7 +128,7 @@ def _head(task: Records, likelihood: Likelihood, multi_head: bool) -> Array:
             "With multi_head=True a task learns to tell its own classes apart, but this one has "
             "only one class. Merge it with another task, or set multi_head=False."
         )
-    if multi_head and isinstance(likelihood, Softmax):
+    if multi_head and likelihood.competing:
         return np.asarray(task.target.any(0))
     return np.ones(task.target.shape[1], dtype=bool)
 

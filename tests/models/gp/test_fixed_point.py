@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose
 from sklearn.datasets import load_breast_cancer, load_wine
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import scale
 
-from memorable.models.gp import covariance, posterior
+from memorable.families.gp import covariance, posterior
 from tests.models.gp.helpers import (
     KINDS,
     bernoulli_moments,
@@ -51,7 +50,7 @@ def test_representer_identity_holds(kind, variance, n_inducing):
     K = phi @ phi.T
     pull = weight[:, None] * gp.residuals_.reshape(50, -1)
     assert_allclose(mean - 0.3, K @ pull, atol=1e-5)
-    curvature = gp._scores.fit.curvature.numpy()
+    curvature = gp._fit.scores.linearization.curvature.numpy()
     for c, own in enumerate(spread.T):
         expected = np.linalg.solve(np.eye(50) + K * (weight * curvature[:, c, c]), K)
         assert_allclose(own, np.diag(expected) + variance - np.diag(K), rtol=1e-5)
@@ -125,7 +124,9 @@ def test_scores_equal_a_dense_newton_step(kind):
     gp = fixed_gp(kind, length_scale=1.5, n_inducing=25, tol=1e-9).fit(X, y, weight)
     residual = gp.residuals_.reshape(50, -1)
     jacobian = shared_jacobian(dense_features(gp, X), residual.shape[1])
-    oracle = DenseOracle(jacobian, residual, gp._scores.fit.curvature.numpy(), 1.0, weight)
+    oracle = DenseOracle(
+        jacobian, residual, gp._fit.scores.linearization.curvature.numpy(), 1.0, weight
+    )
     assert_allclose(gp.leverage_, oracle.leverage(), atol=1e-7)
     influence = gp.influence(X[:4], output="latent").reshape(4, 50, -1)
     assert_allclose(influence, oracle.influence(jacobian[:4]), atol=1e-6)
@@ -151,10 +152,10 @@ def test_a_refit_equals_a_frozen_fit_and_leaves_the_original(kind):
     X, y = make_data(kind)
     gp, weight = fixed_gp(kind, normalize_y=True).fit(X, y), np.arange(50) % 2 * 1.5
     before = gp.predict_latent(X)
-    refit = gp._refit(weight, score_rows=True)
-    assert_allclose(refit.leverage_, frozen(gp).fit(X, y, weight).leverage_, atol=1e-5)
+    refit = gp._fit.refit(weight)
+    assert_allclose(refit.leverage, frozen(gp).fit(X, y, weight).leverage_, atol=1e-5)
     assert_allclose(gp.predict_latent(X), before, rtol=0)
-    empty = gp._refit(np.zeros(50))._latent(X, torch.device("cpu"))
+    empty = gp._fit.refit(np.zeros(50)).latent(X)
     assert_allclose(empty, gp.prior_mean_)
 
 

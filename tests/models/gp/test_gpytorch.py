@@ -8,7 +8,7 @@ import torch
 from gpytorch import kernels
 from numpy.testing import assert_allclose
 
-from memorable.models.gp.kernels import KERNELS
+from memorable.families.gp.kernels import KERNELS
 from tests.models.gp.helpers import KINDS, bernoulli_moments, fixed_gp, frozen, make_data, make_gp
 
 

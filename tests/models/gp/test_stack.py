@@ -1,19 +1,21 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from memorable.models.contract import StackPlan
+from memorable.fit import StackPlan
 from tests.models.gp.helpers import KINDS, fixed_gp, make_data
 
 CPU = torch.device("cpu")
 
 
 def stack_and_masks(gp, X, n_candidates, device=CPU):
-    plan = StackPlan(np.arange(len(X) - n_candidates, len(X)), 0.5, 1.2 * X[:9], device)
+    plan = StackPlan(gp._fit, np.arange(len(X) - n_candidates, len(X)), 0.5, 1.2 * X[:9], device)
     masks = np.random.default_rng(0).random((4, n_candidates)) < 0.5
     masks[0], masks[1] = False, True
-    return plan, gp._stack(plan), masks
+    return plan, gp._fit.trainer.stack(plan), masks
 
 
 @pytest.mark.parametrize(
@@ -28,7 +30,7 @@ def test_stacks_equal_refits(kind, n, n_candidates, n_inducing, variance):
     gp.set_params(length_scale=0.7).fit(X, y, np.arange(n) % 4 / 2)
     plan, stack, masks = stack_and_masks(gp, X, n_candidates)
     latents = stack.train(masks, np.arange(4))
-    refits = [gp._refit(w)._latent(plan.queries, CPU) for w in plan.weights(gp._data, masks)]
+    refits = [gp._fit.refit(w).latent(plan.queries) for w in plan.weights(masks)]
     tolerance = 1e-8 if kind == "gaussian" else 5e-4
     assert_allclose(latents, torch.stack(refits), rtol=0, atol=tolerance)
     assert_allclose(stack.train(masks[3:], np.arange(1)), latents[3:], rtol=0, atol=tolerance)
@@ -37,18 +39,19 @@ def test_stacks_equal_refits(kind, n, n_candidates, n_inducing, variance):
 @pytest.mark.parametrize("informed", [0.01, 5.0], ids=["enough directions", "too few"])
 @pytest.mark.parametrize("kind", ["poisson", "binary", "softmax"])
 def test_stacks_in_the_informed_directions_equal_refits(kind, informed, monkeypatch):
-    monkeypatch.setattr("memorable.models.gp.stack._INFORMED", informed)
+    monkeypatch.setattr("memorable.families.gp.stack._INFORMED", informed)
     X, y = make_data(kind, 120)
     gp = fixed_gp(kind, kernel="matern52", length_scale=6.0, output_scale=30).fit(X, y)
     plan, stack, masks = stack_and_masks(gp, X, 100)
     assert stack.objective.rank < 60
-    refits = [gp._refit(w)._latent(plan.queries, CPU) for w in plan.weights(gp._data, masks)]
+    refits = [gp._fit.refit(w).latent(plan.queries) for w in plan.weights(masks)]
     assert_allclose(stack.train(masks, np.arange(4)), torch.stack(refits), rtol=0, atol=5e-4)
 
 
 def test_a_subset_that_does_not_converge_is_nan():
     X, y = make_data("binary")
-    gp = fixed_gp("binary", output_scale=100).fit(X, y).set_params(max_iter=2)
+    gp = fixed_gp("binary", output_scale=100).fit(X, y)
+    gp._fit = replace(gp._fit, trainer=replace(gp._fit.trainer, max_iter=2))
     _, stack, masks = stack_and_masks(gp, X, 30)
     failed = stack.train(masks, np.arange(4)).isnan()
     assert failed[[0, 2, 3]].all()

@@ -8,13 +8,13 @@ from sklearn.datasets import load_breast_cancer, load_diabetes, load_wine
 
 from memorable import MemorableLogistic, MemorableRidge
 from memorable.devices import move
-from memorable.models.contract import StackPlan
-from memorable.models.linear.descent import newton
+from memorable.families.linear.descent import newton
+from memorable.fit import StackPlan
 
 
 def stacked(model, X, candidates, masks, device="cpu"):
-    plan = StackPlan(candidates, 0.5, X[::9], torch.device(device))
-    return model._stack(plan).train(masks, np.arange(len(masks))).cpu().numpy()
+    plan = StackPlan(model._fit, candidates, 0.5, X[::9], torch.device(device))
+    return model._fit.trainer.stack(plan).train(masks, np.arange(len(masks))).cpu().numpy()
 
 
 @pytest.mark.parametrize(
@@ -45,9 +45,10 @@ def test_a_stack_equals_fits_on_its_subsets(model, load, container, atol):
 def test_weakly_penalised_subsets_stay_in_the_stack_and_ignore_each_other(load, monkeypatch):
     X, y = load(return_X_y=True)
     masks = np.random.default_rng(0).random((6, len(X))) < 0.5
-    plan = StackPlan(np.arange(len(X)), 0.5, X[::9], torch.device("cpu"))
-    stack = MemorableLogistic(1e4).fit(X, y)._stack(plan)
-    monkeypatch.setattr(MemorableLogistic, "_refit", None)
+    model = MemorableLogistic(1e4).fit(X, y)
+    plan = StackPlan(model._fit, np.arange(len(X)), 0.5, X[::9], torch.device("cpu"))
+    stack = model._fit.trainer.stack(plan)
+    monkeypatch.setattr(type(model._fit), "refit", None)
     together = stack.train(masks, np.arange(6))
     assert together.isfinite().all()
     assert_allclose(stack.train(masks[:1], np.arange(1)), together[:1], atol=1e-5)
@@ -56,17 +57,17 @@ def test_weakly_penalised_subsets_stay_in_the_stack_and_ignore_each_other(load, 
 def test_newton_steps_run_on_a_second_device(second_device):
     X, y = np.random.default_rng(0).normal(size=(12, 2)), np.arange(12) % 3
     model = MemorableLogistic().fit(X, y)
-    design = move(model._design, torch.device(second_device))
+    design = move(model._fit.solution.design, torch.device(second_device))
     start = torch.zeros(2, 2, 3, dtype=torch.float64, device=second_device)
     weights, done = newton(
-        model._objective_in(design, model._data, 1.0),
+        model._fit.trainer.objective(design, np.ones(12)),
         start,
         start.new_ones(2, 12),
         lambda gradient, _: gradient.abs().amax((1, 2)) < 1e-7,
         12,
     )
     assert done.all()
-    assert_allclose(weights.cpu(), model._weights.expand(2, -1, -1), atol=1e-6)
+    assert_allclose(weights.cpu(), model._fit.solution.weights.expand(2, -1, -1), atol=1e-6)
 
 
 def test_a_subset_that_lacks_a_class_or_is_empty_stays_finite():

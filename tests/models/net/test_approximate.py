@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from memorable import MemorableNet
-from memorable.models.net import laplace
+from memorable.families.net import laplace
 from memorable.posterior import kronecker
 from tests.models.net.nets import (
     assert_close,
@@ -56,7 +56,7 @@ def test_approximations_are_the_exact_diagonal_in_their_basis(hessian):
     variance = model.predict_latent(queries)[1]
     assert_close(variance, np.einsum("mcp,pq,mcq->mc", jacobian, inverse, jacobian))
     cross = np.einsum("mcp,pq,ndq->mcnd", jacobian, inverse, oracle.jacobian)
-    assert_close(model._scores.fit.posterior.covariance(queries, X).numpy(), cross)
+    assert_close(model._fit.scores.linearization.posterior.covariance(queries, X).numpy(), cross)
     effects = np.einsum("mcnd,nd->mnc", cross, weight[:, None] * oracle.residual)
     assert_close(model.influence(queries, output="latent"), effects)
     fall = model.decision_function(queries) - model.predict_without(queries, [3, 9], "latent")
@@ -71,7 +71,7 @@ def test_a_convolution_is_rotated_like_its_dense_jacobian():
     X, y = rows(40, (2, 4, 4))
     layers = seeded(lambda: [nn.Conv2d(2, 3, 3), nn.Tanh(), nn.Conv2d(3, 3, 2), nn.Flatten()])
     model = quick(nn.Sequential(*layers).double(), hessian="kron").fit(X, y)
-    posterior, oracle = model._scores.fit.posterior, dense_oracle(model, X, y)
+    posterior, oracle = model._fit.scores.linearization.posterior, dense_oracle(model, X, y)
     left, right = (each.numpy() for each in posterior.bases[0])
     weight, bias = oracle.jacobian[..., :54].reshape(40, 3, 3, 18), oracle.jacobian[..., 54:57]
     rotated = left.T @ np.concatenate([weight, bias[..., None]], 3) @ right
@@ -171,5 +171,5 @@ def test_sides_and_heads_that_are_too_large_fall_back(monkeypatch):
     exact = analysed(model, X, y, "last_layer")
     monkeypatch.setattr(laplace, "_EXACT_HEAD", 1)
     factored = analysed(model, X, y, "last_layer")
-    assert isinstance(factored._scores.fit.posterior, kronecker.Kronecker)
+    assert isinstance(factored._fit.scores.linearization.posterior, kronecker.Kronecker)
     assert spearmanr(factored.leverage_, exact.leverage_)[0] > 0.9

@@ -11,7 +11,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from torch import nn
 
 from memorable import MemorableNet, memory
-from memorable.models.net import estimator
+from memorable.families.net import trainer
 from tests.models.net.nets import assert_close, cnn, mlp, quick, rows, seeded, unfinished
 
 pytestmark = unfinished
@@ -49,7 +49,9 @@ class TestWholeSurface:
         model = quick(cnn, hessian=hessian).fit(X, y)
         stored = pickle.dumps(model)
         assert_same_surface(pickle.loads(stored), model, X)
-        assert_same_surface(pickle.loads(stored)._refit(np.ones(30), score_rows=True), model, X)
+        again = pickle.loads(stored)
+        again._keep(again._fit.refit(np.ones(30)))
+        assert_same_surface(again, model, X)
         assert model.hessian_ == hessian
 
     @pytest.mark.parametrize("hessian", HESSIANS)
@@ -139,7 +141,7 @@ def test_targets_and_outputs_do_not_broadcast(output):
     ],
 )
 def test_a_bad_parameter_is_named_before_any_training(settings, message, monkeypatch):
-    monkeypatch.delattr(estimator, "train")
+    monkeypatch.delattr(trainer, "train")
     model = MemorableNet(**settings)
     with pytest.raises(ValueError, match=message):
         model.fit(*rows())
@@ -171,7 +173,7 @@ def test_queries_of_another_shape_are_refused():
 
 
 def test_an_exact_hessian_that_cannot_fit_is_refused_before_training(monkeypatch):
-    monkeypatch.delattr(estimator, "train")
+    monkeypatch.delattr(trainer, "train")
     monkeypatch.setattr(memory, "free_bytes", lambda device=None: 10**8)
     with pytest.raises(MemoryError, match="hessian='kron'"):
         MemorableNet(hidden_layer_sizes=(500,), hessian="exact").fit(*rows(2000))

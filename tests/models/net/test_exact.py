@@ -81,7 +81,7 @@ class TestAgainstDenseAutograd:
     def test_exact_in_the_smaller_space(self, name, n, space):
         X, y, settings = problem(name, n)
         model = quick(hessian="exact", prior_precision=0.7, **settings).fit(X, y, weights(n))
-        assert type(model._scores.fit.posterior) is space
+        assert type(model._fit.scores.linearization.posterior) is space
         assert_matches_oracle(model, X, y, weights(n))
 
     @pytest.mark.parametrize("n", [12, 50])
@@ -214,8 +214,7 @@ def test_influence_tracks_warm_refits(hessian, floor):
     warm = MemorableNet(copy.deepcopy(model.net_.module_), **{**settings, "max_epochs": 3})
     warm.fit(X, y)
     changes = [
-        model._latent(queries, torch.device("cpu"))
-        - warm._refit(1.0 * (np.arange(120) != row))._latent(queries, torch.device("cpu"))
+        model._fit.latent(queries) - warm._fit.refit(1.0 * (np.arange(120) != row)).latent(queries)
         for row in range(12)
     ]
     predicted = model.influence(queries, output="latent")[:, :12]

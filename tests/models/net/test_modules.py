@@ -121,11 +121,11 @@ def test_every_weight_is_in_the_jacobian(name):
     before = X.copy()
     model = quick(make, hessian="exact", max_epochs=3).fit(X, y)
     assert_close(model.leverage_, dense_oracle(model, X, y).leverage())
-    assert len(model._network.layout.matrices) == n_factored
+    assert len(model._fit.network.layout.matrices) == n_factored
     kron = MemorableNet(model.net_.module_, max_epochs=0, hessian="kron").fit(X, y)
     assert (kron.influence(X, y).diagonal() > 0).all()
     np.testing.assert_array_equal(X, before)
-    np.testing.assert_array_equal(model._data.X, before)
+    np.testing.assert_array_equal(model._fit.data.X, before)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

@@ -7,7 +7,7 @@ from scipy.stats import ks_2samp
 from skorch.callbacks import EpochTimer
 from torch import nn
 
-from memorable.models.contract import NotStackableError, StackPlan
+from memorable.fit import NotStackableError, StackPlan
 from tests.models.net.nets import (
     LBFGS,
     assert_close,
@@ -25,8 +25,8 @@ CPU = torch.device("cpu")
 
 
 def stack_of(model, X, device=CPU):
-    plan = StackPlan(np.arange(len(X) // 3, len(X)), 0.5, X[:5], device)
-    return model._stack(plan), plan
+    plan = StackPlan(model._fit, np.arange(len(X) // 3, len(X)), 0.5, X[:5], device)
+    return model._fit.trainer.stack(plan), plan
 
 
 def masks_for(plan, count):
@@ -34,8 +34,8 @@ def masks_for(plan, count):
 
 
 def refits(model, plan, masks, seeds):
-    pairs = zip(plan.weights(model._data, masks), seeds, strict=True)
-    return np.stack([model._refit(w, seed)._latent(plan.queries, CPU) for w, seed in pairs])
+    pairs = zip(plan.weights(masks), seeds, strict=True)
+    return np.stack([model._fit.refit(w, seed).latent(plan.queries) for w, seed in pairs])
 
 
 CASES = {
@@ -86,7 +86,7 @@ def test_a_model_that_diverges_is_nan_and_harms_no_other(outlier):
     settings = {"likelihood": "gaussian", "noise": 1.0, "optimizer": torch.optim.SGD}
     model = quick(nn.Linear, module__in_features=4, module__out_features=1, **settings)
     model.fit(X, y, np.r_[np.ones(59), 0])
-    model._data.weight[-1] = 1
+    model._fit.data.weight[-1] = 1
     stack, plan = stack_of(model, X)
     masks = np.ones((2, len(plan.candidates)), bool)
     masks[0, -1] = False

@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer, load_diabetes
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.utils import Bunch
 from skorch.callbacks import (
     Callback,
     EarlyStopping,
@@ -22,10 +24,11 @@ from skorch.callbacks import (
 from torch import nn
 
 from memorable import MemorableNet
+from memorable.estimators.net_params import write_recipe
+from memorable.families.net.batches import Batches
+from memorable.families.net.trainer import carry_on
+from memorable.fit import Data
 from memorable.likelihoods import categorical
-from memorable.models.contract import Data
-from memorable.models.net.batches import Batches
-from memorable.models.net.resume import carry_on
 from tests.models.net.nets import assert_close, mlp, quick, rows, seeded, unfinished
 
 CPU = torch.device("cpu")
@@ -76,7 +79,7 @@ class TestSkorch:
         nn.init.zeros_(module[0].weight)
         model.set_params(module__width=3, lr=5.0, prior_precision=9.0)
         np.testing.assert_array_equal(model.decision_function(X), expected)
-        np.testing.assert_array_equal(model._refit(np.ones(60))._latent(X, CPU), expected)
+        np.testing.assert_array_equal(model._fit.refit(np.ones(60)).latent(X), expected)
 
     def test_routed_parameters_work_in_a_grid_search(self):
         model = quick(mlp, optimizer=torch.optim.SGD, optimizer__momentum=0.5, module__width=2)
@@ -179,31 +182,32 @@ class TestRefits:
         X, y = rows()
         X[:, 0] = np.arange(60)
         model = quick(mlp, batch_size=16, callbacks=[Watcher()]).fit(X, y)
-        seen = np.array(watched(model._refit(1.0 * (np.arange(60) < n_kept))).batches_)
+        seen = np.array(
+            watched(Bunch(net_=model._fit.refit(1.0 * (np.arange(60) < n_kept)).net)).batches_
+        )
         assert seen.shape == np.shape(watched(model).batches_) == (40, 16)
         assert set(seen.ravel()) == set(range(n_kept))
 
     def test_a_full_batch_refit_is_a_fit_on_the_subset(self):
         (X, y), kept = rows(), np.arange(60) % 3 > 0
         model = quick(standardize=False)
-        refit = clone(model).fit(X, y)._refit(1.0 * kept)
-        assert_close(
-            refit._latent(X, CPU).numpy(), model.fit(X[kept], y[kept]).predict_latent(X)[0]
-        )
+        refit = clone(model).fit(X, y)._fit.refit(1.0 * kept)
+        assert_close(refit.latent(X).numpy(), model.fit(X[kept], y[kept]).predict_latent(X)[0])
 
     @pytest.mark.parametrize("hessian", ["exact", "kron"])
     def test_a_refit_on_no_rows_is_finite(self, hessian):
         X, y = rows()
-        empty = quick(hessian=hessian).fit(X, y)._refit(np.zeros(60), score_rows=True)
-        assert np.isfinite(empty.predict_latent(X)).all()
-        assert not empty.leverage_.any()
+        empty = quick(hessian=hessian).fit(X, y)._fit.refit(np.zeros(60))
+        assert empty.latent(X).isfinite().all()
+        assert empty.variance(X).isfinite().all()
+        assert not empty.leverage.any()
 
     def test_given_weights_are_kept_and_cannot_be_retrained(self):
         (X, y), module = rows(), seeded(lambda: mlp(dropout=0.5).double())
         model = MemorableNet(module, max_epochs=0).fit(X, y)
         assert_close(model.decision_function(X), module.eval()(torch.tensor(X)).detach().numpy())
         with pytest.raises(ValueError, match="max_epochs=0"):
-            model._refit(np.ones(60))
+            model._fit.refit(np.ones(60))
 
 
 def test_rows_are_seen_equally_often_and_weighted_without_bias():
@@ -271,15 +275,16 @@ def test_carrying_on_adds_a_term_and_restricts_the_softmax():
     (X, y), likelihood = rows(), categorical(4)
     data = Data(X, likelihood.encode(y), np.ones(60), y)
     settings = quick(mlp, module__n_out=4, prior_precision=1e-300, max_epochs=30)
-    first = carry_on(settings, data, likelihood, seed=0)
+    recipe = write_recipe(settings, data, likelihood)
+    first = carry_on(recipe, data, CPU, seed=0)
     allowed = np.tile(np.arange(4) < 3, (60, 1))
-    second = carry_on(settings, data, likelihood, seed=0, start=first, allowed=allowed)
+    second = carry_on(recipe, data, CPU, seed=0, start=first, allowed=allowed)
     unchanged = (second.module[3].weight == first.module[3].weight).all(1)
     assert unchanged.tolist() == [False, False, False, True]
 
     def penalty(module):
         return 2.5 * sum(p.square().sum() for p in module.parameters())
 
-    extra = carry_on(settings, data, likelihood, seed=0, extra=penalty)
-    prior = carry_on(settings.set_params(prior_precision=5.0), data, likelihood, seed=0)
+    extra = carry_on(recipe, data, CPU, seed=0, extra=penalty)
+    prior = carry_on(replace(recipe, precision=5.0), data, CPU, seed=0)
     assert_close(extra.latent(X).numpy(), prior.latent(X).numpy(), 1e-4)

@@ -1,0 +1,449 @@
+"""The public face of the datamodel."""
+
+import dataclasses
+import math
+import os
+import warnings
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import MetaEstimatorMixin
+from sklearn.utils import get_tags
+from sklearn.utils.validation import check_is_fitted
+
+from memorable.datamodel.arguments import Problem, Queries
+from memorable.datamodel.budget import UnbiasedForecast
+from memorable.datamodel.running.engines import choose_engine
+from memorable.datamodel.running.learners import ClonedLearner, FrozenLearner, Learner
+from memorable.datamodel.running.progress import (
+    Progress,
+    estimate_weights,
+    retrain,
+    warn_if_redrawn,
+)
+from memorable.datamodel.settings import Settings, check_problem, check_settings, run_key, run_seed
+from memorable.datamodel.storage.checkpoint import prepare_folder
+from memorable.datamodel.subsets import Stream, seeds
+from memorable.datamodel.weights.guided import Guide
+from memorable.datamodel.weights.holdout import mean_rank_correlation
+from memorable.datamodel.weights.tally import Columns, Estimate
+from memorable.devices import Array, resolve_device
+from memorable.estimators import delegation
+from memorable.estimators.clones import fit_clone
+from memorable.estimators.state import VersionedEstimator, all_or_nothing, forget_fit
+from memorable.exceptions import UnreliableScoresWarning
+from memorable.memory import chunks
+from memorable.validation import check_number
+
+# A warning is due when the weights explain less than this share of what could be explained.
+_POOR_ADDITIVITY = 0.5
+
+
+class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[misc]
+    """Measure, by retraining, what each candidate row adds to each query's output.
+
+    Models are trained on a fixed base set plus random subsets of the candidates, and their outputs
+    are explained as a sum of one weight per candidate. Read more in the
+    :doc:`guide </guide/datamodel>`.
+
+    Parameters
+    ----------
+    estimator : classifier or regressor
+        Any scikit-learn estimator or Pipeline. It is cloned, never changed.
+    n_subsets : int, default=256
+        The subsets that the weights are estimated from; rounded up to even if they are paired.
+    n_repeats : int, default=1
+        The models trained on each subset, with different seeds. This package's convex models need
+        only one, and ignore it. At equal cost, more subsets are better than more repeats.
+    inclusion_prob : float, default=0.5
+        The probability that a candidate is in a subset.
+    weight_estimator : {"auto", "difference", "regression", "guided"}, default="auto"
+        ``"difference"`` is the mean output with a candidate minus the mean without: unbiased and
+        noisy, and its memory does not grow with ``n_subsets``. ``"regression"`` is a ridge
+        regression of outputs on masks. ``"guided"`` centres that regression on the one-fit
+        formula, and needs far fewer subsets. ``"auto"`` is guided for this package's estimators,
+        and regression for others.
+    paired : bool or "auto", default="auto"
+        Draw each subset with its complement, on the same seeds. That cancels pairwise
+        interactions but halves the equations. ``"auto"`` pairs when guided at
+        ``inclusion_prob=0.5``.
+    output : {"auto", "latent", "loss", "margin"}, default="auto"
+        As in ``influence``: by default the margin of a classifier and the latent of a regressor.
+    n_validation : int, default=32
+        Extra subsets, held out from the estimate, that give ``lds_``, ``additivity_``,
+        ``prior_lds_``, ``noise_variance_`` and ``omega_``. Each costs one fit for this package's
+        convex models, and ``max(2, n_repeats)`` otherwise. With 0 those attributes are NaN.
+    n_prior_fits : int, default=4
+        The fits whose one-fit formulas are averaged to guide a network. Convex models need one.
+    self_influence : bool, default=True
+        Also record each candidate's own output, for ``self_influence_``. With few queries and
+        very many candidates, ``False`` saves time.
+    freeze : bool, default=True
+        For this package's estimators, hold all that was tuned on the full data fixed, including
+        the transformers of a Pipeline that ends in one. With ``False``, and for any other
+        estimator, a clone is fitted from scratch on each subset, under joblib and without a guide.
+    engine : {"auto", "stacked", "joblib"}, default="auto"
+        ``"stacked"`` trains many models as one tensor program on ``device``; what cannot be
+        stacked falls back to joblib with a warning. ``"auto"`` stacks this package's estimators,
+        unless joblib's Dask backend is active.
+    device : str or torch.device, default="auto"
+        Where stacks train; ``"auto"`` takes CUDA if there is one. Single fits use the wrapped
+        estimator's own device.
+    n_jobs : int, default=None
+        The workers of the joblib engine; -1 is one per core.
+    checkpoint : path, default=None
+        A folder that keeps finished subsets. A fit with the same data and parameters resumes from
+        it. Different runs can share one folder.
+    warm_start : bool, default=False
+        Keep the subsets of the last fit, and train only those that a larger ``n_subsets`` adds.
+    verbose : bool, default=True
+        Show a progress bar once retraining has taken two seconds.
+    random_state : int, RandomState or None, default=None
+        Decides the subsets, the seeds they are trained with, and the default queries. With a
+        ``checkpoint``, ``None`` takes a seed from the data and parameters, so that a rerun resumes.
+
+    Attributes
+    ----------
+    weights_ : ndarray of shape (n_queries, n_candidates) or (n_queries, n_candidates, n_outputs)
+        Each query's output with a candidate minus without it, averaged over subsets. NaN, with a
+        warning, for a candidate that was in every subset or in none.
+    weights_se_ : ndarray
+        Their standard errors, including the uncertainty that shrinkage leaves. NaN where there
+        are too few subsets to tell, which is never so with 12 or more.
+    candidates_ : ndarray of shape (n_candidates,)
+        The candidates' positions in the training data.
+    query_indices_ : ndarray of shape (n_queries,) or None
+        The queries' positions in the training data, unless ``X_query`` was given.
+    intercept_ : ndarray of shape (n_queries,) or (n_queries, n_outputs)
+        The additive model's output with no candidates: its estimate for the base set alone.
+    self_influence_ : ndarray of shape (n_candidates,) or (n_candidates, n_outputs)
+        Each candidate's weight on its own output, under its own label.
+    noise_variance_ : float
+        The variance of an output between runs on one subset, averaged over queries.
+    omega_ : float
+        The sum of a query's squared weights, other than its own, averaged over queries.
+    lds_, prior_lds_ : float
+        The rank correlation between predicted and retrained outputs on the held-out subsets,
+        averaged over queries: of the weights, and (when guided) of the one-fit formula alone.
+    additivity_ : float
+        The R² of those predictions, over all queries together.
+    validation_masks_ : ndarray of bool of shape (n_validation, n_candidates)
+        The held-out subsets.
+    validation_predicted_, validation_retrained_ : ndarray of shape (n_validation, n_queries, ...)
+        Their predicted and retrained outputs.
+    n_subsets_ : int
+        The subsets in the estimate. Any whose training failed are left out, with a warning.
+    n_fits_ : int
+        The models that the last ``fit`` trained: on all rows, for the guide, and on subsets.
+    output_, weight_estimator_, engine_ : str
+        What was used.
+    paired_ : bool
+        Whether the subsets were paired.
+    estimator_ : estimator
+        The model fitted on all rows. Predictions, ``score``, ``classes_``, ``residuals_``,
+        ``leverage_`` and ``lambda_`` come from it.
+
+    See Also
+    --------
+    plan_budget : The subsets that the difference estimator needs, before any training.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from sklearn.datasets import load_diabetes
+    >>> from memorable import LocalDatamodel, MemorableRidge
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> datamodel = LocalDatamodel(MemorableRidge(), n_subsets=64, random_state=0)
+    >>> datamodel = datamodel.fit(X[5:], y[5:], candidates=np.arange(437) < 100, X_query=X[:5])
+    >>> datamodel.weights_.shape
+    (5, 100)
+    >>> datamodel.lds_ > 0.98
+    True
+    """
+
+    def __init__(
+        self,
+        estimator: Any,
+        *,
+        n_subsets: int = 256,
+        n_repeats: int = 1,
+        inclusion_prob: float = 0.5,
+        weight_estimator: str = "auto",
+        paired: bool | str = "auto",
+        output: str = "auto",
+        n_validation: int = 32,
+        n_prior_fits: int = 4,
+        self_influence: bool = True,
+        freeze: bool = True,
+        engine: str = "auto",
+        device: str | torch.device = "auto",
+        n_jobs: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        warm_start: bool = False,
+        verbose: bool | int = True,
+        random_state: Any = None,
+    ) -> None:
+        self.estimator = estimator
+        self.n_subsets = n_subsets
+        self.n_repeats = n_repeats
+        self.inclusion_prob = inclusion_prob
+        self.weight_estimator = weight_estimator
+        self.paired = paired
+        self.output = output
+        self.n_validation = n_validation
+        self.n_prior_fits = n_prior_fits
+        self.self_influence = self_influence
+        self.freeze = freeze
+        self.engine = engine
+        self.device = device
+        self.n_jobs = n_jobs
+        self.checkpoint = checkpoint
+        self.warm_start = warm_start
+        self.verbose = verbose
+        self.random_state = random_state
+
+    classes_ = delegation.attribute("classes_")
+    n_features_in_ = delegation.attribute("n_features_in_")
+    feature_names_in_ = delegation.attribute("feature_names_in_")
+    residuals_ = delegation.attribute("residuals_", of_last_step=True)
+    leverage_ = delegation.attribute("leverage_", of_last_step=True)
+    lambda_ = delegation.attribute("lambda_", of_last_step=True)
+
+    predict = delegation.method("predict")
+    predict_proba = delegation.method("predict_proba")
+    predict_log_proba = delegation.method("predict_log_proba")
+    decision_function = delegation.method("decision_function")
+
+    @all_or_nothing
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        candidates: Any = None,
+        X_query: Any = None,
+        y_query: Any = None,
+        sample_weight: Any = None,
+    ) -> Self:
+        """Fit the estimator on all rows, retrain it on subsets, and estimate the weights.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame or sparse matrix of shape (n_rows, n_features)
+            Training rows, in any form that the estimator takes.
+        y : array-like of shape (n_rows,) or (n_rows, n_targets)
+            Labels or targets.
+        candidates : boolean array-like of shape (n_rows,), default=None
+            The rows that get weights; by default, all. The others are in every subset.
+        X_query : array-like of shape (n_queries, n_features), default=None
+            The rows whose outputs are explained. By default they are the training rows with their
+            own labels, or a sample of 1,000 of them.
+        y_query : array-like of shape (n_queries,), default=None
+            The labels or targets of ``X_query``, for a margin or a loss. A classifier's default
+            is the class that the full model predicts.
+        sample_weight : array-like of shape (n_rows,), default=None
+            Non-negative weights. A candidate is in a subset with all its weight, or not at all.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator. If fitting fails, the estimator is left as it was.
+        """
+        settings = check_settings(self)
+        problem = Problem.checked(X, y, sample_weight, candidates, X_query, y_query)
+        goes_on = self.warm_start and self.__sklearn_is_fitted__()
+        earlier = (self._progress, self.estimator_) if goes_on else (None, None)
+        forget_fit(self)
+        self._run(problem, settings, *earlier)
+        return self
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Score the model fitted on all rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features)
+            Any rows that the wrapped estimator takes.
+        y : array-like of shape (n_queries,) or (n_queries, n_targets)
+            Their labels or targets.
+        sample_weight : array-like of shape (n_queries,), default=None
+            Their weights.
+
+        Returns
+        -------
+        score : float
+            As from ``estimator_.score``.
+        """
+        check_is_fitted(self)
+        weighted = {} if sample_weight is None else {"sample_weight": sample_weight}
+        return float(self.estimator_.score(X, y, **weighted))
+
+    def predict_subset(self, masks: Any) -> Array:
+        """Predict the queries' outputs after training on the base set and some candidates.
+
+        The prediction starts from the mean output over the subsets, so it is best for masks that
+        hold about ``inclusion_prob`` of the candidates.
+
+        Parameters
+        ----------
+        masks : boolean array-like of shape (n_masks, n_candidates)
+            Which candidates are in, in the order of ``candidates_``.
+
+        Returns
+        -------
+        outputs : ndarray of shape (n_masks, n_queries) or (n_masks, n_queries, n_outputs)
+            NaN for a mask that moves a candidate whose weight is NaN.
+        """
+        check_is_fitted(self)
+        masks, n = np.asarray(masks), len(self.candidates_)
+        if masks.ndim != 2 or masks.shape[1] != n:
+            raise ValueError(
+                f"masks must have shape (n_masks, {n}), one column per candidate; got "
+                f"{masks.shape}."
+            )
+        if masks.dtype != bool and not np.isin(masks, (0, 1)).all():
+            raise ValueError("masks must be boolean.")
+        return self._predict(masks.astype(bool))
+
+    def subsets_needed(self, correlation: float) -> int:
+        """Estimate how many more subsets an accuracy needs; ``warm_start`` can then add them.
+
+        Parameters
+        ----------
+        correlation : float
+            The wanted correlation between the estimated and the true weights, other than a
+            query's own. If the outputs are additive, it is also that of ``predict_subset`` with
+            the truth, over random subsets.
+
+        Returns
+        -------
+        n_more : int
+            0 if the accuracy is reached already. It is rough while there are far fewer subsets
+            than candidates, so ask again after adding some.
+        """
+        check_is_fitted(self)
+        check_number("correlation", correlation, above=0, below=1)
+        known = self._forecast.omega > 0 and np.isfinite(self.weights_se_).any(axis=1).all()
+        if not known:
+            raise ValueError(
+                "The subsets so far show no effect of the candidates to plan from. Raise "
+                "n_subsets or n_validation."
+            )
+        n_draws = math.ceil(self._forecast.draws_for(correlation))
+        return max(0, n_draws * (2 if self.paired_ else 1) - self.n_subsets_)
+
+    def _run(
+        self, problem: Problem, settings: Settings, done: Progress | None, earlier: Any
+    ) -> None:
+        """Retrain and estimate. A warm start brings its progress, and its model of all rows."""
+        device, width = resolve_device(self.device), check_problem(self, problem, settings)
+        key = run_key(self, problem, settings)
+        seed = run_seed(self, key, None if done is None else done.seed)
+        if done is not None:
+            done.check_continues(key, seed, settings)
+        queries = problem.queries(seed, self.self_influence)
+        columns = Columns(queries.count * width, queries.own.repeat(width))
+        settings.require_memory(columns.n_asked, len(columns.own), len(problem.candidates))
+        folder = None
+        if self.checkpoint is not None:
+            folder = Path(self.checkpoint).expanduser() / f"{key}-{seed}"
+            prepare_folder(folder)
+
+        if earlier is None:
+            first = seeds(seed, Stream.FULL_FIT, 0, 1)[0]
+            data = problem.X, problem.y, problem.sample_weight
+            self.estimator_ = fit_clone(self.estimator, *data, first, keep_seeds=True)
+        else:
+            self.estimator_ = earlier
+        q, verbose = settings.inclusion_prob, bool(self.verbose)
+        task = self.estimator_, problem, queries, settings.output
+        learner: Learner = (
+            FrozenLearner(*task, q, device) if settings.frozen else ClonedLearner(*task)
+        )
+        warn_if_redrawn(learner, q, getattr(self, "classes_", None))
+        done = done or Progress.begin(key, seed, settings, columns, learner)
+        with closing(choose_engine(self.engine, learner, device, self.n_jobs)) as engine:
+            done, runner = retrain(done, settings, learner, engine, folder, verbose)
+        runner.warn_if_failed()
+        self.engine_, self.n_fits_ = engine.name, runner.n_fits + (earlier is None)
+        del engine, runner  # their device memory is free for the centre fits
+
+        n_centres = self.n_prior_fits if learner.stochastic else 1
+        n_centres *= settings.weight_estimator == "guided"
+        estimate, guide = estimate_weights(done, settings, learner, n_centres, verbose)
+        self._progress: Progress = done
+        self.n_fits_ += n_centres
+        self.candidates_, self.query_indices_ = problem.candidates, queries.indices
+        self.output_, self.weight_estimator_ = settings.output, settings.weight_estimator
+        self.n_subsets_, self.paired_ = done.tally.n_subsets, settings.paired
+        self.noise_variance_ = done.held.noise_variance() if learner.stochastic else 0.0
+        self.omega_ = done.held.omega(columns, estimate, q)
+        self._store_weights(estimate, queries, width)
+        self._validate(guide)
+
+    def _store_weights(self, estimate: Estimate, queries: Queries, width: int) -> None:
+        def by_query(values: Array) -> Array:
+            if width == 1:
+                return values
+            return values.reshape(queries.count, width, -1).transpose(0, 2, 1)
+
+        self.weights_, self.weights_se_ = by_query(estimate.weights), by_query(estimate.errors)
+        self.intercept_ = self._predict(np.zeros((1, len(self.candidates_)), dtype=bool))[0]
+        if queries.selves is not None:
+            columns = self._progress.tally.columns
+            own, entries = np.zeros(columns.n_asked), columns.own_entries()
+            own[entries[0]] = estimate.weights[entries]
+            own = np.r_[own, estimate.own_weights].reshape(-1, *self.weights_.shape[2:])
+            self.self_influence_ = own[queries.selves]
+        self._forecast = estimate.forecast
+        if isinstance(self._forecast, UnbiasedForecast) and self.omega_ > 0:
+            self._forecast = dataclasses.replace(self._forecast, omega=self.omega_)
+
+    def _predict(self, masks: Array, unknown: float = np.nan) -> Array:
+        """From the centre. Where a mask moves a candidate that has no weight, add ``unknown``."""
+        tally, weights = self._progress.tally, self.weights_
+        offsets, stuck = masks - tally.mask_sum / tally.n_subsets, np.isnan(weights[0])
+        stuck = stuck.reshape(len(stuck), -1).any(1)
+        centre = tally.output_sum[: tally.columns.n_asked] / tally.n_subsets
+        result = np.empty((len(masks), len(weights), *weights.shape[2:]))
+        for part in chunks(len(weights), weights[0].size):
+            known = np.nan_to_num(weights[part]) if stuck.any() else weights[part]
+            result[:, part] = np.tensordot(offsets, known, axes=(1, 1))
+        result += centre.reshape(result.shape[1:])
+        result[offsets[:, stuck].any(1)] += unknown
+        return result
+
+    def _validate(self, guide: Guide | None) -> None:
+        held = self._progress.held
+        self.validation_masks_ = held.masks.copy()
+        self.validation_predicted_ = self._predict(held.masks, unknown=0.0)
+        self.validation_retrained_ = held.retrained.reshape(self.validation_predicted_.shape).copy()
+        predicted = self.validation_predicted_.reshape(held.retrained.shape)
+        self.lds_, self.prior_lds_ = mean_rank_correlation(predicted, held.retrained), np.nan
+        if guide is not None:
+            self.prior_lds_ = mean_rank_correlation(held.masks @ guide.weights.T, held.retrained)
+        self.additivity_, ceiling = held.r_squared(predicted)
+        if self.additivity_ < _POOR_ADDITIVITY * max(ceiling, 0):
+            warnings.warn(
+                f"Additivity is poor: the weights predict held-out subsets with R² = "
+                f"{self.additivity_:.2f}, where the noise between runs allows {ceiling:.2f}. "
+                f"Either {self.n_subsets_:,} subsets are too few for {len(self.candidates_):,} "
+                "candidates (see subsets_needed), or the rows' effects do not add up; a larger "
+                "base set helps with both.",
+                UnreliableScoresWarning,
+                stacklevel=4,
+            )
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "estimator_" in vars(self)
+
+    def __sklearn_tags__(self) -> Any:
+        model = delegation.inner(self)
+        tags = delegation.adopt_tags(super().__sklearn_tags__(), model)
+        tags.non_deterministic = get_tags(model).non_deterministic
+        if tags.classifier_tags is not None:
+            tags.classifier_tags.multi_label = tags.target_tags.multi_output = False
+        return tags

@@ -1,0 +1,1 @@
+"""Retraining on subsets: what is trained, where, and in which order."""

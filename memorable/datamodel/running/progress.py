@@ -1,0 +1,156 @@
+"""One retraining experiment: its settings, its progress so far, and carrying it further."""
+
+import copy
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from memorable.codec import stored
+from memorable.datamodel.running.draws import Runner
+from memorable.datamodel.running.engines import Engine
+from memorable.datamodel.running.learners import FrozenLearner, Learner
+from memorable.datamodel.settings import Settings
+from memorable.datamodel.subsets import Sampler, Stream, exposed_groups, seeds
+from memorable.datamodel.weights import holdout
+from memorable.datamodel.weights.guided import Equations, Guide
+from memorable.datamodel.weights.tally import Columns, Estimate, Record, Sums
+from memorable.devices import Array
+from memorable.exceptions import UnreliableScoresWarning, name_rows
+
+# Redrawing is reported once it happens to this share of the subsets.
+_MATTERING_REDRAWS = 0.01
+
+
+@stored("datamodel.progress")
+@dataclass(frozen=True)
+class Progress:
+    """All that a warm start needs to go on."""
+
+    key: str
+    seed: int
+    #: The draws and held-out pairs tried, failures included.
+    n_draws: int
+    n_held_pairs: int
+    tally: Record | Sums
+    held: holdout.Holdout
+
+    @classmethod
+    def begin(
+        cls, key: str, seed: int, settings: Settings, columns: Columns, learner: Learner
+    ) -> "Progress":
+        """Nothing trained yet."""
+        n = len(learner.candidates)
+        kind = Sums if settings.weight_estimator == "difference" else Record
+        n_repeats = max(2, settings.n_repeats) if learner.stochastic else 1
+        held = holdout.Holdout(
+            np.zeros((0, 2, n), dtype=bool), np.zeros((0, 4, columns.n_asked)), n_repeats
+        )
+        return cls(key, seed, 0, 0, kind(columns, n, settings.paired), held)
+
+    def check_continues(self, key: str, seed: int, settings: Settings) -> None:
+        """Require that a warm start is the same experiment, and no shorter."""
+        same_tally = isinstance(self.tally, Sums) == (settings.weight_estimator == "difference")
+        if key != self.key or seed != self.seed or not same_tally:
+            raise ValueError(
+                "warm_start=True adds subsets to the last fit, but the data or a parameter that "
+                "shapes the subsets has changed since. Set warm_start=False to start again."
+            )
+        if settings.n_draws < self.n_draws or settings.n_held_pairs < self.n_held_pairs:
+            raise ValueError("With warm_start=True, n_subsets and n_validation cannot decrease.")
+
+
+def retrain(
+    done: Progress,
+    settings: Settings,
+    learner: Learner,
+    engine: Engine,
+    folder: Path | None,
+    verbose: bool,
+) -> tuple[Progress, Runner]:
+    """Train the draws that ``done`` lacks. It is left as it is."""
+    n, q = len(learner.candidates), settings.inclusion_prob
+    groups = tuple(exposed_groups(learner.weight, learner.codes, learner.candidates).values())
+    n_repeats = settings.n_repeats if learner.stochastic else 1
+    subsets = Sampler(done.seed, Stream.SUBSETS, n, q, settings.paired, n_repeats, groups)
+    held_out = Sampler(done.seed, Stream.VALIDATION, n, q, True, done.held.n_repeats, groups)
+    n_draws, n_pairs = settings.n_draws - done.n_draws, settings.n_held_pairs - done.n_held_pairs
+    total = n_draws * subsets.size * n_repeats + n_pairs * 2 * held_out.n_repeats
+
+    tally = copy.deepcopy(done.tally) if done.n_draws else done.tally
+    pairs, summaries = [done.held.pairs], [done.held.summaries]
+    bar = tqdm(total=total, desc="Retraining", unit="fit", delay=2, disable=not verbose)
+    with bar:
+        runner = Runner(engine, n_draws + n_pairs, bar, folder, learner.full_outputs)
+        span = done.n_held_pairs, settings.n_held_pairs
+        for masks, values in runner.blocks(held_out, *span, holdout.summarize):
+            pairs.append(masks)
+            summaries.append(values[:, :, : tally.columns.n_asked])
+        for masks, values in runner.blocks(subsets, done.n_draws, settings.n_draws, _mean_output):
+            tally.add(masks, values)
+    if not tally.n_draws:
+        raise ValueError(runner.failures())
+    held = holdout.Holdout(np.concatenate(pairs), np.concatenate(summaries), held_out.n_repeats)
+    progress = Progress(done.key, done.seed, settings.n_draws, settings.n_held_pairs, tally, held)
+    return progress, runner
+
+
+def _mean_output(outputs: Array) -> Array:
+    return outputs[:, :, 0] if outputs.shape[2] == 1 else outputs.mean(2)
+
+
+def estimate_weights(
+    done: Progress, settings: Settings, learner: Learner, n_centres: int, verbose: bool
+) -> tuple[Estimate, Guide | None]:
+    """The weights, 0 for a candidate of weight 0 and NaN for one that never varied."""
+    tally, guide = done.tally, None
+    live = learner.weight[learner.candidates] > 0
+    if isinstance(tally, Sums):
+        estimate = tally.difference()
+    else:
+        equations = Equations(tally, live)
+        if n_centres:
+            assert isinstance(learner, FrozenLearner)
+            each = seeds(done.seed, Stream.CENTRE_FITS, 0, n_centres).tolist()
+            bar = tqdm(each, desc="Centre fits", unit="fit", delay=2, disable=not verbose)
+            centres = (learner.centre(seed) for seed in bar)
+            width = learner.full_outputs.shape[1]
+            guide = Guide.average(centres, tally.columns, width, equations.design.x)
+        estimate = equations.solve(guide)
+    stuck = live & ((tally.mask_sum == 0) | (tally.mask_sum == tally.n_subsets))
+    extra = tally.columns.own[tally.columns.n_asked :]
+    for chosen, value in ((~live, 0.0), (stuck, np.nan)):
+        estimate.weights[:, chosen] = estimate.errors[:, chosen] = value
+        estimate.own_weights[chosen[extra]] = value
+    if stuck.any():
+        rows = np.isin(np.arange(len(learner.weight)), learner.candidates[stuck])
+        warnings.warn(
+            f"The weights of {name_rows(rows)} are NaN: they were in all {tally.n_subsets} "
+            "subsets or in none. Raise n_subsets. The only row of a class is in every subset.",
+            UnreliableScoresWarning,
+            stacklevel=4,
+        )
+    return estimate, guide
+
+
+def warn_if_redrawn(learner: Learner, inclusion_prob: float, classes: Any) -> None:
+    """Say which classes are so small that keeping them shapes the subsets."""
+    groups = exposed_groups(learner.weight, learner.codes, learner.candidates)
+    small = [
+        code
+        for code, group in groups.items()
+        if (1 - inclusion_prob) ** len(group) > _MATTERING_REDRAWS
+    ]
+    if small:
+        what = "the data" if classes is None else f"class {np.asarray(classes)[small].tolist()}"
+        warnings.warn(
+            f"Over {_MATTERING_REDRAWS:.0%} of the subsets would hold no row of {what}, and are "
+            "redrawn until they do. The weights of those rows leave out the effect of losing them "
+            "all, and the difference estimator mixes them with each other. Keep some of those "
+            "rows out of candidates, or raise inclusion_prob.",
+            UnreliableScoresWarning,
+            stacklevel=4,
+        )

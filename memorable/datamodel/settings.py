@@ -1,0 +1,145 @@
+"""The parameters of a ``LocalDatamodel``, checked and made concrete; the key and seed of a run."""
+
+import os
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier, is_regressor
+from sklearn.utils import check_array, check_random_state, get_tags
+
+from memorable.datamodel.arguments import Problem
+from memorable.datamodel.running.draws import BLOCK
+from memorable.datamodel.running.learners import can_freeze
+from memorable.datamodel.storage.fingerprint import fingerprint
+from memorable.estimators.base import MemorableModel
+from memorable.estimators.staged import input_form
+from memorable.fit.outputs import resolve_output
+from memorable.memory import require_memory
+from memorable.validation import check_flag, check_number, check_option
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The parameters, with every ``"auto"`` resolved."""
+
+    output: str
+    weight_estimator: str
+    frozen: bool
+    paired: bool
+    inclusion_prob: float
+    n_repeats: int
+    n_draws: int
+    n_held_pairs: int
+
+    def require_memory(self, n_asked: int, n_columns: int, n_candidates: int) -> None:
+        """Refuse results that would not fit."""
+        n_arrays = 2 if self.weight_estimator == "regression" else 3
+        values = n_arrays * n_asked * n_candidates + (n_columns + n_candidates) * (
+            8 * min(BLOCK, self.n_draws) + 8 * self.n_held_pairs + 4 * self.n_repeats
+        )
+        remedy = "Use fewer queries (X_query) or fewer candidates"
+        if self.weight_estimator != "difference":
+            rank = min(self.n_draws, n_candidates)
+            values += self.n_draws * (2 * n_columns + 2 * n_candidates)
+            values += rank * (7 * n_columns + 5 * n_candidates + 4 * rank)
+            remedy += ", fewer subsets, or weight_estimator='difference'"
+        what = f"The weights of {n_candidates:,} candidates on {n_asked:,} outputs"
+        require_memory(8 * values, what, remedy + ".")
+
+
+def check_settings(datamodel: Any) -> Settings:
+    """Check every parameter."""
+    _check_estimator(datamodel.estimator)
+    check_number("n_subsets", datamodel.n_subsets, at_least=2, integer=True)
+    check_number("n_repeats", datamodel.n_repeats, at_least=1, integer=True)
+    check_number("n_validation", datamodel.n_validation, at_least=0, integer=True)
+    check_number("n_prior_fits", datamodel.n_prior_fits, at_least=1, integer=True)
+    check_number("inclusion_prob", datamodel.inclusion_prob, above=0, below=1)
+    check_number("verbose", datamodel.verbose, at_least=0, integer=True, also=(True, False))
+    check_number("n_jobs", datamodel.n_jobs, integer=True, also=(None,))
+    if datamodel.n_jobs == 0:
+        raise ValueError("n_jobs must not be 0; use None, a count, or -1 for every core.")
+    for name in ("self_influence", "freeze", "warm_start"):
+        check_flag(name, getattr(datamodel, name))
+    check_option("engine", datamodel.engine, ("auto", "stacked", "joblib"))
+    if not isinstance(datamodel.paired, np.bool_):
+        check_option("paired", datamodel.paired, ("auto", True, False))
+    method, half = datamodel.weight_estimator, datamodel.inclusion_prob == 0.5
+    check_option("weight_estimator", method, ("auto", "difference", "regression", "guided"))
+    if not isinstance(datamodel.checkpoint, str | os.PathLike | None):
+        raise ValueError(f"checkpoint must be a folder or None; got {datamodel.checkpoint!r}.")
+
+    frozen = bool(datamodel.freeze) and can_freeze(datamodel.estimator)
+    if method == "auto":
+        method = "guided" if frozen else "regression"
+    if method == "guided" and not frozen:
+        raise ValueError(
+            "weight_estimator='guided' needs one of this package's estimators, or a Pipeline "
+            "that ends in one, and freeze=True. Use 'regression'."
+        )
+    paired = half and method == "guided" if datamodel.paired == "auto" else bool(datamodel.paired)
+    if paired and not half:
+        raise ValueError("paired=True needs inclusion_prob=0.5, as only halves complement.")
+    return Settings(
+        output=resolve_output(datamodel.output, is_classifier(datamodel.estimator)),
+        weight_estimator=method,
+        frozen=frozen,
+        paired=paired,
+        inclusion_prob=float(datamodel.inclusion_prob),
+        n_repeats=int(datamodel.n_repeats),
+        n_draws=int(datamodel.n_subsets + 1) // 2 if paired else int(datamodel.n_subsets),
+        n_held_pairs=int(datamodel.n_validation + 1) // 2,
+    )
+
+
+def _check_estimator(model: Any) -> None:
+    known = hasattr(model, "__sklearn_tags__") and not isinstance(model, type)
+    if not known or not (is_classifier(model) or is_regressor(model)):
+        raise ValueError(f"estimator must be a classifier or a regressor; got {model!r}.")
+    if get_tags(model).input_tags.pairwise:
+        raise ValueError("estimator takes a precomputed kernel, whose rows cannot be removed.")
+    scores = hasattr(model, "predict_proba") or hasattr(model, "decision_function")
+    if is_classifier(model) and not scores:
+        raise ValueError("A classifier needs predict_proba or decision_function for a margin.")
+
+
+def check_problem(datamodel: Any, problem: Problem, settings: Settings) -> int:
+    """Check the data against the estimator, and count the outputs of one query."""
+    classifies, y = is_classifier(datamodel.estimator), np.asarray(problem.y)
+    width = y[:1].size
+    if classifies and width > 1:
+        raise ValueError(f"y should be a 1d array of class labels; got shape {y.shape}.")
+    problem.check_query_targets(settings.output, classifies)
+    if problem.X_query is not None and isinstance(datamodel.estimator, MemorableModel):
+        options = input_form(datamodel.estimator).options
+        check_array(problem.X_query, input_name="X_query", **options)
+    if settings.output != "latent":
+        return 1
+    n_classes = len(np.unique(y)) if classifies else 0
+    return n_classes if n_classes > 2 else width
+
+
+def run_key(datamodel: Any, problem: Problem, settings: Settings) -> str:
+    """What decides a draw's result, the seed aside. Checkpoints are stored under it."""
+    data = [problem.X, problem.y, problem.X_query, problem.y_query]
+    return fingerprint(
+        datamodel.estimator,
+        [np.asarray(each, dtype=object) if type(each) is list else each for each in data],
+        [problem.sample_weight, problem.candidates, bool(datamodel.self_influence)],
+        [settings.output, settings.frozen, settings.paired],
+        [settings.inclusion_prob, settings.n_repeats],
+    )
+
+
+def run_seed(datamodel: Any, key: str, earlier: int | None) -> int:
+    """The seed of every draw; ``earlier`` is that of the fit that a warm start goes on from."""
+    generator = check_random_state(datamodel.random_state)
+    if isinstance(datamodel.random_state, Integral):
+        return int(datamodel.random_state)
+    if earlier is not None:
+        return earlier
+    if datamodel.random_state is None and datamodel.checkpoint is not None:
+        return int(key[:7], 16)  # a rerun must find the same subsets
+    return int(generator.randint(2**31 - 1))

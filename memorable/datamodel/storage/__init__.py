@@ -1,0 +1,1 @@
+"""Keeping finished subsets on disk, under a key for their run."""

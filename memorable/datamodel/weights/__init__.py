@@ -1,0 +1,1 @@
+"""Estimating the weights from retrained outputs, and checking them on held-out subsets."""

@@ -1,0 +1,125 @@
+"""The ``"regression"`` and ``"guided"`` estimators: from a record of equations to weights."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from memorable.datamodel.budget import ShrunkForecast
+from memorable.datamodel.weights.regression import Design, Regression, Targets, principal_axes
+from memorable.datamodel.weights.tally import Columns, Estimate, Record
+from memorable.devices import Array
+from memorable.memory import chunks
+
+# However small its guide, a candidate keeps a share of the average prior variance: this much,
+# and more where the sizes come from only a few columns.
+_LEAST_SPREAD, _SPREAD_OF_ONE_COLUMN = 0.1, 0.4
+# The gain in log evidence at which unequal prior variances are preferred to equal ones.
+_DECISIVE = 2.0
+
+
+@dataclass(frozen=True)
+class Guide:
+    """The one-fit formula's weights."""
+
+    #: ``(n_asked, N)``
+    weights: Array
+    #: For the other columns, their own weights and their predictions ``(rank, columns)`` only.
+    own_weights: Array
+    predictions: Array
+
+    @classmethod
+    def average(
+        cls, centres: Iterable[Callable[[slice], Array]], columns: Columns, width: int, x: Array
+    ) -> "Guide":
+        """The mean over centre fits, each a function from recorded rows to their weights."""
+        n_asked, extra = columns.n_asked, columns.own[columns.n_asked :]
+        weights = np.zeros((n_asked, x.shape[1]))
+        own, predictions, count = np.zeros(len(extra)), np.zeros((len(x), len(extra))), 0
+        for centre in centres:
+            count += 1
+            # Each call is a pass over the candidates, so these chunks are larger than usual.
+            for rows in chunks(len(columns.own) // width, x.shape[1] * width // 4):
+                part = centre(rows)
+                at = np.arange(rows.start * width, rows.stop * width)
+                split = int((at < n_asked).sum())
+                weights[at[0] : at[0] + split] += part[:split]
+                at, part = at[split:] - n_asked, part[split:]
+                own[at] += part[np.arange(len(at)), extra[at]]
+                predictions[:, at] += x @ part.T
+        weights /= count
+        return cls(weights, own / count, predictions / count)
+
+    def spread(self, columns: Columns) -> Array | None:
+        """Prior variances that follow the size of each candidate's effect on other rows."""
+        total = np.zeros(self.weights.shape[1])
+        for part in chunks(*self.weights.shape):
+            squares, own = self.weights[part] ** 2, columns.own[part]
+            squares[np.flatnonzero(own >= 0), own[own >= 0]] = 0
+            sizes = squares.sum(1)
+            total += (1 / sizes[sizes > 0]) @ squares[sizes > 0]
+        least = _LEAST_SPREAD + _SPREAD_OF_ONE_COLUMN / len(self.weights)
+        return least + (1 - least) * total / total.mean() if total.any() else None
+
+
+class Equations:
+    """A record, reduced to at most N orthogonal equations that say as much about the weights."""
+
+    def __init__(self, record: Record, live: Array) -> None:
+        x, y = record.equations()
+        x *= live
+        if len(x) <= x.shape[1]:
+            values, vectors = principal_axes(x @ x.T)
+            reduced, self.y = vectors.T @ x, vectors.T @ y
+        else:
+            values, vectors = principal_axes(x.T @ x)
+            roots = np.sqrt(values)[:, None]
+            reduced, self.y = roots * vectors.T, vectors.T @ (x.T @ y) / roots
+        self.columns = record.columns
+        self.design = Design(reduced, values, np.ones(x.shape[1]), record.n_equations)
+        self.rest = np.zeros(y.shape[1])
+        if record.n_equations > len(values):
+            self.rest = (np.einsum("dk,dk->k", y, y) - (self.y**2).sum(0)).clip(min=0)
+        # Rounding leaves traces of a candidate that never varied.
+        self.varied = np.asarray(x.any(0))
+        reduced *= self.varied
+
+    def solve(self, guide: Guide | None) -> Estimate:
+        """Regress every column."""
+        design, columns, n_candidates = self.design, self.columns, len(self.varied)
+        asked, extra = slice(columns.n_asked), slice(columns.n_asked, None)
+        weights, errors = np.zeros((2, columns.n_asked, n_candidates))
+        own = np.zeros(len(columns.own[extra]))
+        if not self.varied.any():
+            return Estimate(weights, errors, own, ShrunkForecast(np.nan, design.spread, 0, 1))
+
+        predicted = None if guide is None else design.x @ guide.weights.T
+        fit, rotation = Regression(design, self._targets(asked, predicted, None)), None
+        if guide is not None and (spread := guide.spread(columns)) is not None:
+            other_design, turn = design.respread(spread)
+            other = Regression(other_design, self._targets(asked, predicted, turn))
+            if other.evidence > fit.evidence + _DECISIVE:
+                fit, rotation = other, turn
+        for part in chunks(columns.n_asked, 16 * n_candidates):
+            along = 0.0 if guide is None else guide.weights[part]
+            weights[part], errors[part] = fit.weights(part, along)
+        if len(own):
+            targets = self._targets(extra, None if guide is None else guide.predictions, rotation)
+            along = 0.0 if guide is None else guide.own_weights
+            own = Regression(fit.design, targets).own_weights(along)
+
+        forecast = ShrunkForecast(
+            omega=columns.mean_over_others(weights) + columns.mean_over_others(errors),
+            spread=fit.weight_variance.mean() * fit.design.spread[self.varied],
+            noise=float((fit.variance * fit.noise).mean()),
+            mask_variance=design.unit / int(self.varied.sum()),
+        )
+        return Estimate(weights, errors, own, forecast)
+
+    def _targets(self, part: slice, predicted: Array | None, rotation: Array | None) -> Targets:
+        y = self.y[:, part] if rotation is None else rotation @ self.y[:, part]
+        if predicted is None:
+            predicted = np.zeros_like(y)
+        elif rotation is not None:
+            predicted = rotation @ predicted
+        return Targets(y, predicted, self.rest[part], self.columns.own[part])

@@ -1,0 +1,95 @@
+"""Validating the tables that users pass, in the form that a family takes."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import validate_data
+
+from memorable.codec import stored
+from memorable.devices import Array
+from memorable.fit import Data
+from memorable.likelihoods import Likelihood, categorical
+from memorable.memory import as_dense, require_memory
+from memorable.rows import Matrix
+from memorable.validation import check_no_missing_targets, check_numeric_columns
+
+# A larger X is borrowed, not copied, by a family that takes it as it is.
+_COPIED_BYTES = 2**25
+
+
+@stored("inputs.form")
+@dataclass(frozen=True)
+class InputForm:
+    """How a family wants ``X``."""
+
+    #: The types that are kept. Any other becomes the first.
+    dtypes: tuple[str, ...] = ("float64",)
+    #: Whether rows are made dense and contiguous.
+    dense: bool = True
+    #: Whether a row may have more than one axis.
+    any_shape: bool = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For scikit-learn's ``check_array``."""
+        return {
+            "dtype": [np.dtype(name) for name in self.dtypes],
+            "order": "C" if self.dense else None,
+            "accept_sparse": "csr",
+            "allow_nd": self.any_shape,
+        }
+
+    def queries(self, estimator: Any, X: Any) -> Matrix:
+        """Rows with the columns that ``estimator`` was fitted on."""
+        check_numeric_columns(X)
+        X = validate_data(estimator, X, reset=False, **self.options)
+        return as_dense(X) if self.dense else X
+
+    def training(self, estimator: Any, X: Any, y: Any, **options: bool) -> tuple[Matrix, Array]:
+        """Rows and their targets; ``options`` are those of ``validate_data``."""
+        check_numeric_columns(X)
+        check_no_missing_targets(y)
+        X, y = validate_data(estimator, X, y, **self.options, **options)
+        return as_dense(X) if self.dense else X, y
+
+    def to_keep(self, data: Data) -> Data:
+        """Data that its owner cannot change unnoticed; dense forms copy it as they validate."""
+        if self.dense:
+            return data
+        if not sparse.issparse(data.X) and data.X.nbytes > _COPIED_BYTES:
+            return data.borrowed()
+        return replace(data, X=data.X.copy())
+
+
+def read_labels(X: Matrix, y: Array, weight: Array, index: Any) -> tuple[Data, Likelihood]:
+    """A classifier's data, and the likelihood for its number of classes."""
+    check_classification_targets(y)
+    classes, codes = np.unique(y, return_inverse=True)
+    present = classes[np.unique(codes[weight > 0])]
+    if len(present) < 2:
+        raise ValueError(
+            "A classifier needs two classes or more with positive weight, but y has only "
+            f"one class: {present.tolist()[0]!r}."
+        )
+    n_classes = len(classes)
+    require_memory(
+        8 * 5 * len(codes) * n_classes**2,
+        f"Class-by-class blocks for {len(codes):,} rows and {n_classes:,} classes",
+        "Use fewer rows or merge classes. If y is a quantity, use a regressor.",
+    )
+    likelihood = categorical(n_classes)
+    return Data(X, likelihood.encode(codes), weight, codes, classes, index), likelihood
+
+
+def check_like(X: Matrix, shape: tuple[int, ...], known: str, *, tokens: bool) -> None:
+    """Require rows of the shape that was fitted, and whole numbers where those are tokens.
+
+    ``known`` says in words where ``shape`` comes from, with ``{}`` in its place.
+    """
+    if X.shape[1:] != shape:
+        raise ValueError(f"Rows of X have shape {X.shape[1:]}, but {known.format(shape)}.")
+    if tokens and (X % 1).any():
+        raise ValueError("The module takes integer tokens, but X holds fractions.")

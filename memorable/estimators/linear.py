@@ -1,0 +1,102 @@
+"""What the linear estimators share."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils.validation import check_is_fitted
+
+from memorable.devices import Array
+from memorable.estimators.base import MemorableModel
+from memorable.estimators.inputs import InputForm
+from memorable.families.linear.dfbeta import dfbeta
+from memorable.families.linear.forms import choose_form
+from memorable.families.linear.penalty_path import default_alphas, loo_deviances
+from memorable.families.linear.trainer import LinearFit, LinearTrainer
+from memorable.fit import Data
+from memorable.likelihoods import Likelihood
+from memorable.validation import check_flag, check_number
+
+
+class LinearModel(MemorableModel):
+    """A model whose latent is ``X @ coef_.T + intercept_``."""
+
+    fit_intercept: bool
+    _fit: LinearFit
+    _form = InputForm(("float64", "float32"), dense=False)
+
+    def dfbeta(self, *, scaled: bool = False) -> Array:
+        """Estimate the coefficients with each training row, minus without it.
+
+        This is exact for ridge, and one Newton step otherwise.
+
+        Parameters
+        ----------
+        scaled : bool, default=False
+            Divide by each coefficient's posterior standard deviation, which gives DFBETAS. For
+            ridge, that uses the noise estimated without the row. For a softmax, it is that of the
+            coefficient less its mean over the classes. It needs ``hessian_="exact"``.
+
+        Returns
+        -------
+        dfbeta : ndarray of shape (n_rows, n_coefficients) or (n_rows, n_outputs, n_coefficients)
+            The intercept comes first if there is one, as in R.
+        """
+        check_is_fitted(self)
+        check_flag("scaled", scaled)
+        return dfbeta(self._fit, scaled=scaled)
+
+    def _check_params(self) -> None:
+        check_flag("fit_intercept", self.fit_intercept)
+        if hasattr(self, "max_iter"):
+            check_number("tol", self.tol, above=0)
+            check_number("max_iter", self.max_iter, at_least=1, integer=True)
+
+    def _unpenalised(
+        self, data: Data, likelihood: Likelihood, hessian: str, tol: float, max_iter: int
+    ) -> LinearTrainer:
+        """The trainer, with its penalty still to be set."""
+        n_outputs = data.target.shape[1] if likelihood.competing else 1
+        self.hessian_ = form = choose_form(hessian, data.X, n_outputs, torch.device(self.device_))
+        intercept = bool(self.fit_intercept)
+        return LinearTrainer(data, likelihood, self.device_, 0.0, intercept, form, tol, max_iter)
+
+    def _at_alpha(self, trainer: LinearTrainer, alpha: Any, grid: Array | None) -> LinearTrainer:
+        """The trainer at ``alpha``; for ``"loo"``, at the best of the grid."""
+        if isinstance(alpha, str):
+            self.alphas_ = default_alphas(trainer) if grid is None else grid
+            self.loo_losses_ = loo_deviances(trainer, self.alphas_)
+            alpha = best_of("alpha", self.alphas_, self.loo_losses_)
+        self.alpha_ = float(alpha)
+        return replace(trainer, delta=self.alpha_)
+
+    def _keep(self, fit: LinearFit) -> None:
+        super()._keep(fit)
+        flat = len(fit.coef) == 1 and not fit.likelihood.classifies
+        self.coef_: Array = fit.coef[0] if flat else fit.coef
+        self.intercept_: Any = float(fit.intercept[0]) if flat else fit.intercept
+        if hasattr(self, "max_iter"):
+            self.n_iter_ = fit.solution.n_steps
+
+
+def best_of(name: str, grid: Array, losses: Array) -> float:
+    """The value with the least loss."""
+    if np.isnan(losses).all():
+        raise ValueError(
+            f"{name}='loo' found no value with a defined leave-one-out loss: there are too few "
+            "rows, or no fit converged. Give a number."
+        )
+    return float(grid[np.nanargmin(losses)])
+
+
+def check_grid(name: str, values: Any) -> Array | None:
+    """A grid of penalties as a new float array, or ``None`` for the default."""
+    if values is None:
+        return None
+    grid = np.array(values)
+    if grid.ndim != 1 or not grid.size:
+        raise ValueError(f"{name} must be a list of positive numbers; got {values!r}.")
+    for value in grid.tolist():
+        check_number(f"Each of {name}", value, above=0)
+    return grid.astype(float)

@@ -1,0 +1,260 @@
+"""``MemorableNet``."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from memorable.devices import CPU, move
+from memorable.estimators.base import MemorableModel
+from memorable.estimators.inputs import InputForm, check_like
+from memorable.estimators.net_params import PREFIXES, check_params, with_noise, write_recipe
+from memorable.families.net.convergence import warn_if_unfinished
+from memorable.families.net.laplace import Method
+from memorable.families.net.probe import describe_recipe
+from memorable.families.net.trainer import NetFit, NetTrainer
+from memorable.fit import Data, Trainer
+from memorable.likelihoods import Likelihood
+from memorable.rows import Rows
+
+
+class MemorableNet(MemorableModel):
+    """A neural network that knows which rows it leans on.
+
+    skorch minimises the summed loss plus ``prior_precision / 2 * |w|^2`` over every trainable
+    parameter, and the scores come from the Gauss-Newton Laplace posterior under that same prior.
+    See the :doc:`guide </guide/net>`.
+
+    Parameters
+    ----------
+    module : torch.nn.Module, its class, or None, default=None
+        By default, a ReLU network sized from the data. A class is built from the ``module__*``
+        parameters. An instance is copied, and training starts from its weights; those with
+        ``requires_grad=False`` stay fixed and out of the posterior. It must return logits (one
+        or two for two classes), the mean for ``"gaussian"``, or the log rate for ``"poisson"``.
+    likelihood : {"categorical", "gaussian", "poisson"}, default="categorical"
+        The first makes a classifier, and the others a regressor.
+    prior_precision : float or "evidence", default=1.0
+        The penalty on the weights. For a mean loss trained with ``weight_decay``, it is that
+        times the number of rows. ``"evidence"`` picks it by the Laplace marginal likelihood,
+        which takes up to seven trainings unless ``max_epochs=0``.
+    noise : float or "auto", default="auto"
+        The variance of a Gaussian likelihood, in the units of ``y`` squared. ``"auto"`` estimates
+        it before training, or from the errors of the given network if ``max_epochs=0``.
+    hessian : {"auto", "exact", "kron", "last_layer", "diag"}, default="auto"
+        ``"exact"`` works over the weights or over the rows, whichever are fewer. ``"kron"`` has
+        eigenvalue-corrected Kronecker factors for Linear and Conv2d layers, and a diagonal for
+        the others. ``"last_layer"`` takes the other layers as fixed. ``"auto"`` is ``"exact"``
+        while that takes a second or two, and then ``"kron"``.
+    hidden_layer_sizes : tuple of int, default=(64,)
+        The widths of the default network.
+    standardize : bool, default=True
+        Whether the default network standardises its inputs and centres its output on the
+        targets. A ``module`` always sees the data as they are.
+    max_epochs : int or "auto", default="auto"
+        Passes over the rows; ``"auto"`` is 200 for one batch, falling to 10 for 400 batches.
+        0 analyses a trained ``module`` as it is; such a model cannot be retrained on subsets.
+    lr : float or "auto", default="auto"
+        The first learning rate: ``"auto"`` suits Adam, and runs from 0.03 for a short run of a
+        small default network to 0.002 for a long run. It falls to 0 along a cosine, unless an
+        ``LRScheduler`` is among the callbacks. Lower it if training diverges.
+    batch_size : int or "auto", default="auto"
+        -1 is all the rows. ``"auto"`` is all of up to 256 rows, then 128, and 512 past 100,000.
+    optimizer : torch optimizer class, default=None
+        Adam by default. It must have no weight decay of its own.
+    callbacks : list of skorch callbacks, default=None
+        There is no validation split, so they must watch ``"train_loss"``.
+    device : str or torch.device, default="auto"
+        Where to compute; ``"auto"`` takes CUDA if there is one.
+    random_state : int, RandomState, Generator or None, default=None
+        Seeds the first weights, the order of the rows, and dropout.
+    **routed : dict
+        ``module__*``, ``optimizer__*`` and ``callbacks__*``, as in skorch.
+
+    Attributes
+    ----------
+    residuals_ : ndarray of shape (n_rows,) or (n_rows, n_outputs)
+        Minus the gradient of each row's loss in its latent.
+    leverage_ : ndarray of shape (n_rows,)
+        How much each row determines its own fit.
+    lambda_ : ndarray of shape (n_rows,)
+        The trace of each row's curvature.
+    loo_unreliable_ : ndarray of bool of shape (n_rows,)
+        The rows whose leave-one-out step is too long to trust: over 1 in a logit or log rate, or
+        over one standard deviation of Gaussian noise.
+    net_ : skorch.NeuralNet
+        The fitted net, on the CPU, with ``module_`` and ``history``.
+    hessian_ : str
+        The Hessian that was used.
+    prior_precision_ : float
+        The prior precision that was used.
+    noise_ : float or ndarray of shape (n_targets,)
+        The noise variance, for a Gaussian likelihood.
+    classes_ : ndarray of shape (n_classes,)
+        The labels, for a classifier.
+    device_ : str
+        The device of the fit.
+    n_features_in_ : int
+        The length of the second axis of ``X``.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The column names, if ``X`` had any.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from memorable import MemorableNet
+    >>> X, y = load_iris(return_X_y=True)
+    >>> y[7] = 2  # a wrong label
+    >>> model = MemorableNet(random_state=0).fit(X, y)
+    >>> model.most_memorable(1)
+    array([7])
+    >>> model.hessian_, model.influence(X[:5]).shape
+    ('exact', (5, 150))
+    """
+
+    _fit: NetFit
+    _form = InputForm(("float64", "float32", "int64", "int32", "uint8"), any_shape=True)
+    _multi_output = True
+
+    def __init__(
+        self,
+        module: Any = None,
+        *,
+        likelihood: str = "categorical",
+        prior_precision: float | str = 1.0,
+        noise: float | str = "auto",
+        hessian: str = "auto",
+        hidden_layer_sizes: Any = (64,),
+        standardize: bool = True,
+        max_epochs: int | str = "auto",
+        lr: float | str = "auto",
+        batch_size: int | str = "auto",
+        optimizer: Any = None,
+        callbacks: Any = None,
+        device: str | torch.device = "auto",
+        random_state: Any = None,
+        **routed: Any,
+    ) -> None:
+        self.module = module
+        self.likelihood = likelihood
+        self.prior_precision = prior_precision
+        self.noise = noise
+        self.hessian = hessian
+        self.hidden_layer_sizes = hidden_layer_sizes
+        self.standardize = standardize
+        self.max_epochs = max_epochs
+        self.lr = lr
+        self.batch_size = batch_size
+        self.optimizer = optimizer
+        self.callbacks = callbacks
+        self.device = device
+        self.random_state = random_state
+        self._route(routed)
+
+    _routed_names: tuple[str, ...] = ()
+
+    def _route(self, routed: dict[str, Any]) -> None:
+        if routed:
+            self.__dict__.update(routed)
+            self._routed_names = tuple(sorted({*self._routed_names, *routed}))
+
+    def _routed(self, prefix: str = "") -> dict[str, Any]:
+        names = [name for name in self._routed_names if name.startswith(prefix)]
+        return {name.removeprefix(prefix): vars(self)[name] for name in names}
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Get the parameters, with any ``module__*``, ``optimizer__*`` and ``callbacks__*``.
+
+        Parameters
+        ----------
+        deep : bool, default=True
+            As in scikit-learn.
+
+        Returns
+        -------
+        params : dict
+            Names and values.
+        """
+        return {**super().get_params(deep=deep), **self._routed()}
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. A fitted model stays as it is until it is fitted again.
+
+        Parameters
+        ----------
+        **params : dict
+            Any of the constructor's.
+
+        Returns
+        -------
+        self : object
+            The estimator.
+        """
+        routed = {name: value for name, value in params.items() if name.startswith(PREFIXES)}
+        super().set_params(**{name: params[name] for name in params if name not in routed})
+        self._route(routed)
+        return self
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train the network and score every training row.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_rows, ...)
+            A table, images, or integer tokens. The model keeps them.
+        y : array-like of shape (n_rows,) or (n_rows, n_targets)
+            Labels or targets.
+        sample_weight : array-like of shape (n_rows,), default=None
+            Non-negative weights. Leaving a row out removes all of its weight.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator. If fitting fails, the estimator is left as it was.
+        """
+        super().fit(X, y, sample_weight)
+        fit = self._fit
+        warn_if_unfinished(fit, move(fit.network, fit.device), fit.trainer.recipe)
+        return self
+
+    def _check_params(self) -> None:
+        check_params(self)
+
+    def _check_queries(self, X: Any) -> Rows:
+        rows = super()._check_queries(X)
+        check_like(
+            rows, self._fit.data.X.shape[1:], "{} was fitted", tokens=self._fit.network.tokens
+        )
+        return rows
+
+    def _tune(self, data: Data, likelihood: Likelihood) -> Trainer:
+        recipe = write_recipe(self, data, likelihood)
+        network = describe_recipe(recipe, data)
+        method = Method.choose(self.hessian, network, data, torch.device(self.device_))
+        likelihood = with_noise(self, data, likelihood, network)
+        if likelihood.quadratic:
+            noise = np.array(likelihood.noise_variance)
+            self.noise_ = float(noise[0]) if len(noise) == 1 else noise
+        recipe = replace(recipe, likelihood=likelihood)
+        trainer = NetTrainer(data, likelihood, self.device_, recipe, network, method)
+        return trainer.at_best_evidence() if self.prior_precision == "evidence" else trainer
+
+    def _carry_on(self, trainer: NetTrainer, last: NetFit) -> Trainer:
+        method = Method.choose(self.hessian, last.network, trainer.data, trainer.device)
+        recipe = trainer.recipe.starting_from(last.network)
+        return replace(trainer, recipe=recipe, network=last.network, method=method)
+
+    def _keep(self, fit: NetFit) -> None:
+        super()._keep(fit)
+        self.net_, self.hessian_ = fit.net, fit.trainer.method.name
+        self.prior_precision_ = fit.trainer.recipe.precision
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return state | {"module": move(state["module"], CPU)}
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = True
+        return tags

@@ -1,0 +1,105 @@
+"""A GP under a fixed prior, and its fit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from memorable.codec import stored
+from memorable.devices import CPU, Array, move, to_tensor
+from memorable.families.gp.convergence import check_fixed_point, warn_if_far
+from memorable.families.gp.elbo import Objective, Sites
+from memorable.families.gp.inducing import Whitening
+from memorable.families.gp.posterior import AtRows, Factorized, Process, linearize
+from memorable.families.gp.solver import solve
+from memorable.families.gp.stack import GaussianStack, SiteStack
+from memorable.fit import Fit, Linearization, Stack, StackPlan, Trainer
+from memorable.posterior.formulas import variance_without
+from memorable.rows import Matrix
+
+
+@stored("gp.trainer")
+@dataclass(frozen=True, eq=False)
+class GPTrainer(Trainer):
+    """Maximises the ELBO. The kernel, the inducing points and the noise stay fixed."""
+
+    whitening: Whitening
+    prior_mean: float
+    tol: float
+    max_iter: int
+
+    def train(self, weight: Array, seed: int | None = None, near: Any = None) -> "GPFit":
+        device = self.device
+        objective = self.objective(device)
+        if near is None or self.likelihood.quadratic:
+            sites = Sites.guess(self.likelihood, objective.target, self.prior_mean)
+        else:
+            sites = move(near.process.sites, device)
+        scale = to_tensor(weight, device)[None]
+        state, distance, n_iter = solve(objective, scale, sites, self.tol, self.max_iter)
+        check_fixed_point(state, distance.item(), self.tol, n_iter)
+        if near is None:
+            warn_if_far(objective, state)
+        q = Factorized(self.whitening, state.covariance.matrix[0].double())
+        found = Process(q, state.coef[0], state.sites()), AtRows.of(state, self.prior_mean)
+        return GPFit(self, weight, *move(found, CPU), state.elbo.item(), n_iter)
+
+    def stack(self, plan: StackPlan) -> Stack:
+        objective = self.objective(plan.device)
+        queries = move(self.whitening, plan.device).project(plan.queries)[0]
+        if self.likelihood.quadratic:
+            return GaussianStack(objective, queries, plan)
+        process = move(cast(GPFit, plan.fit).process, plan.device)
+        return SiteStack(objective, queries, plan, process, self.max_iter)
+
+    def objective(self, device: torch.device) -> Objective:
+        """The ELBO, with the features of every training row."""
+        features, remainder = move(self.whitening, device).project(self.data.X)
+        target = to_tensor(self.data.target, device)
+        return Objective(self.likelihood, features, remainder, target, self.prior_mean)
+
+
+@stored("gp.fit")
+@dataclass(frozen=True, eq=False)
+class GPFit(Fit):
+    """A variational posterior. Its predictions are averages over the latent."""
+
+    trainer: GPTrainer
+    process: Process
+    at_rows: AtRows
+    elbo: float
+    n_iter: int
+
+    def latent(self, X: Matrix) -> Tensor:
+        features = move(self.trainer.whitening, self.device)(X)
+        return features.times(self.process.coef.to(self.device).T) + self.trainer.prior_mean
+
+    def linearize(self) -> Linearization:
+        process, found = move((self.process, self.at_rows), self.device)
+        objective = cache(lambda: self.trainer.objective(self.device))
+        weight = to_tensor(self.weight, self.device)
+        return linearize(process, found, self.likelihood, weight, objective)
+
+    def variance(self, X: Matrix) -> Tensor:
+        return move(self.process.q, self.device).variance(X) + self.unseen_variance(X)
+
+    def unseen_variance(self, X: Matrix) -> Tensor:
+        remainder = move(self.trainer.whitening, self.device).remainder(X)
+        return torch.diag_embed(remainder[:, None].expand(-1, len(self.process.coef)))
+
+    def loo_variance(self) -> Tensor:
+        # q's own variance, as a refit would have it, and not that of the coupled classes.
+        q = move(self.process.q, self.device)
+        own = q.own_variance(q.feature_map(self.rows))[..., None, None]
+        held = (self.scores.weight * self.process.sites.precision).T.to(self.device)
+        without = variance_without(own, held[..., None, None])[..., 0, 0]
+        return torch.diag_embed(without) + self.unseen_variance(self.rows)
+
+    def predictive_latent(self, latent: Tensor, variance: Callable[[], Tensor]) -> Tensor:
+        if self.likelihood.quadratic:
+            return latent
+        marginals = variance().diagonal(dim1=1, dim2=2).clamp(min=0)
+        return self.likelihood.predictive_latent(latent, marginals)

@@ -1,0 +1,127 @@
+"""A linear model at many sample weights at once, from one nearby fit and its one factor."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from memorable.devices import Array, to_numpy, to_tensor
+from memorable.families.linear.descent import descend, dot, newton
+from memorable.families.linear.design import squared_lengths
+from memorable.families.linear.newton import Optimum
+from memorable.families.linear.objective import Objective
+from memorable.fit import Fit, Stack, StackPlan
+from memorable.memory import chunks
+from memorable.posterior.features import Features
+from memorable.posterior.weight_space import WeightSpace
+from memorable.rows import Matrix
+
+# The estimated error in a latent at which a subset is retired.
+_STACK_ACCURACY = 2e-4
+# That estimate rests on a shared factor, which can hide a stall. So the bound that strong convexity
+# proves, though it is far too large as a rule, must also fall below this.
+_PROVEN_ERROR = 0.1
+# Up to this many weights, subsets that the shared factor cannot solve get Hessians of their own.
+_NEWTON_WEIGHTS, _NEWTON_STEPS = 128, 120
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Query rows, and the stopping rule that gives a wanted accuracy at them."""
+
+    rows: Matrix
+    features: Features
+    largest_decrement: float
+    largest_gradient: float
+
+
+class Retrainer:
+    """Solves problems that differ from ``centre``'s only in their sample weights."""
+
+    def __init__(self, centre: Fit, objective: Objective, optimum: Optimum, max_iter: int) -> None:
+        self._centre, self._objective, self._max_iter = centre, objective, max_iter
+        self._start, self._posterior = optimum.weights, optimum.posterior
+        self._outcomes = objective.likelihood.outcomes(centre.data.target)
+        self._device, self.n_weights = self._start.device, self._start.numel()
+
+    def without_each(self, rows: Array) -> Tensor:
+        """The latent ``(k, C)`` of each of these training rows, from a refit without it."""
+        X, centre, latents = self._centre.rows, self._centre, []
+        parts = list(chunks(len(rows), centre.data.target.size * 4))
+        for part in tqdm(parts, desc="Refitting", unit="stack", delay=2, leave=False):
+            weights = centre.weight * (np.arange(X.shape[0]) != rows[part, None])
+            latent = self.train(weights, self.prepare(X[rows[part]], accuracy=1e-6))
+            latents.append(latent.diagonal(dim1=0, dim2=1).T)
+        return torch.cat(latents)
+
+    def prepare(self, X: Matrix, accuracy: float) -> Queries:
+        """Move queries to the device."""
+        design = self._objective.design
+        variance = self._posterior.variance(X).diagonal(dim1=1, dim2=2).max()
+        length = squared_lengths(X, design.mean).max().sqrt()
+        return Queries(
+            X,
+            design(X).resident(),
+            accuracy**2 / max(float(variance), 1e-12),
+            _PROVEN_ERROR * self._objective.delta / max(float(length), 1e-12),
+        )
+
+    def train(self, weights: Array, queries: Queries) -> Tensor:
+        """The latents ``(k, m, C)`` for sample weights ``(k, n)``; NaN where a fit fails."""
+        objective, centre = self._objective, self._centre
+        norms = objective.design.norms
+        to_original_units = torch.where(norms > 0, norms.rsqrt(), 0.0)
+
+        def is_done(gradient: Tensor, direction: Tensor) -> Tensor:
+            size: Tensor = torch.linalg.vector_norm(gradient * to_original_units, dim=(1, 2))
+            close: Tensor = -dot(gradient, direction) <= queries.largest_decrement
+            return close & (size <= queries.largest_gradient)
+
+        # A subset that loses a class, or a direction that no penalty holds, is another problem.
+        present = centre.weight @ self._outcomes > 0
+        regular = ((weights @ self._outcomes > 0) == present).all(1) & (objective.delta > 0)
+        solved = self._start.repeat(len(weights), 1, 1)
+        if regular.any():
+            rows = to_tensor(np.flatnonzero(regular), self._device, torch.int64)
+            scale = to_tensor(weights[regular], self._device)
+            solved[rows], done, _ = descend(
+                objective,
+                solved[rows],
+                scale,
+                objective.preconditioner(self._posterior),
+                is_done,
+                min(self._max_iter, max(30, self.n_weights // 2)),
+                rescale=not isinstance(self._posterior, WeightSpace),
+            )
+            if self.n_weights <= _NEWTON_WEIGHTS:
+                slow, most = (~done).nonzero()[:, 0], min(self._max_iter, _NEWTON_STEPS)
+                n_rows, n_classes = self._outcomes.shape
+                for part in chunks(len(slow), self.n_weights**2 + n_rows * n_classes**2):
+                    at = slow[part]
+                    solved[rows[at]], done[at] = newton(
+                        objective, solved[rows[at]], scale[at], is_done, most
+                    )
+            regular[regular] = to_numpy(done)
+        latent = objective.latent(solved, queries.features)
+        for position in np.flatnonzero(~regular):
+            refit = centre.refit(weights[position])
+            latent[position] = refit.latent(queries.rows) if refit.converged else torch.nan
+        return latent
+
+
+class DescentStack(Stack):
+    """Every subset starts at the centre: the fit with each candidate at part of its weight."""
+
+    def __init__(self, plan: StackPlan, retrainer: Retrainer) -> None:
+        self._plan, self._retrainer = plan, retrainer
+        self._queries = retrainer.prepare(plan.queries, _STACK_ACCURACY)
+        n_rows, n_outputs = plan.fit.data.target.shape
+        outputs = (n_rows + plan.queries.shape[0]) * n_outputs
+        self.bytes_per_model = 8 * (4 * outputs + 50 * retrainer.n_weights)
+        on_cpu = plan.device.type == "cpu"
+        self.best_size = int(np.clip(2**25 // self.bytes_per_model, 16, 512)) if on_cpu else 4096
+
+    def train(self, masks: Array, seeds: Array) -> Tensor:
+        return self._retrainer.train(self._plan.weights(masks), self._queries)

@@ -1,0 +1,1 @@
+"""Neural networks: training with skorch, and the Laplace posterior around the result."""

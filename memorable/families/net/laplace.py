@@ -1,0 +1,158 @@
+"""The Laplace approximation around trained weights: which Hessian, and which prior."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.optimize import brentq
+from torch import Tensor
+
+from memorable.codec import stored
+from memorable.devices import to_numpy, to_tensor
+from memorable.families.net.network import Layout, Network
+from memorable.fit import Data, Linearization
+from memorable.likelihoods import Likelihood
+from memorable.memory import fits_in_memory, require_memory
+from memorable.posterior import gauss_newton, kronecker
+from memorable.posterior.base import Posterior
+from memorable.posterior.formulas import removal_gain
+from memorable.rows import Rows
+
+HESSIANS = ("auto", "exact", "kron", "last_layer", "diag")
+
+# "auto" is exact up to this many multiplications, a second or two on a laptop.
+_EXACT_WORK = 4e10
+# The last layer is exact up to this many weights, or rows times outputs, and Kronecker past it.
+_EXACT_HEAD = 8192
+_PRECISION_RANGE = (1e-6, 1e8)
+
+
+def curvature_root(curvature: Tensor, weight: Tensor, likelihood: Likelihood) -> Tensor:
+    """``(n, R, C)`` with ``root' root = s Lambda``, and R its rank."""
+    return likelihood.curvature_root(curvature) * weight.sqrt()[:, None, None]
+
+
+@stored("net.method")
+@dataclass(frozen=True)
+class Method:
+    """A ``hessian`` setting, made concrete for one module and one amount of data."""
+
+    name: str
+    #: The parameters that the posterior covers.
+    layout: Layout
+    exact: bool
+
+    @classmethod
+    def choose(cls, name: str, network: Network, data: Data, device: torch.device) -> "Method":
+        """Settle ``"auto"``, and refuse before training what would not fit in memory."""
+        layout = _last_layer(network) if name == "last_layer" else network.layout
+        sizes = {each: network.module.get_parameter(each).numel() for each in layout.names}
+        n_weights = sum(sizes.values())
+        n_outputs = int(np.count_nonzero(data.weight)) * network.n_latent
+        side = min(n_weights, n_outputs)
+        needed = 8 * (4 * side**2 + 4 * network.n_latent * n_weights)
+        if name == "auto":
+            # In function space, only weights that act at one position have a cheap kernel.
+            thin = [each for key, count in layout.matrices.items() if count == 1 for each in key]
+            formed = n_weights - sum(sizes[each] for each in thin)
+            per_pair = n_weights if side == n_weights else side + 2 * (formed + network.width)
+            work = len(data.weight) * network.n_latent * side * per_pair
+            name = "exact" if work <= _EXACT_WORK and fits_in_memory(needed, device) else "kron"
+        exact = name == "exact" or (name == "last_layer" and side <= _EXACT_HEAD)
+        if exact:
+            require_memory(
+                needed,
+                f"The exact Hessian of {n_weights:,} weights and {n_outputs:,} outputs",
+                "Use hessian='kron', or freeze some layers.",
+                device,
+            )
+        return cls(name, layout, exact)
+
+
+def _last_layer(network: Network) -> Layout:
+    if not network.layout.matrices:
+        raise ValueError(
+            "hessian='last_layer' needs a Linear or Conv2d layer with trainable weights of its "
+            "own, and this module has none. Use hessian='kron' or 'exact'."
+        )
+    key, positions = list(network.layout.matrices.items())[-1]
+    return Layout({key: positions})
+
+
+class Laplace:
+    """The Gauss-Newton matrix of a trained network, before any prior is added."""
+
+    def __init__(self, network: Network, method: Method, data: Data, likelihood: Likelihood):
+        dtype = network.latent_dtype if method.exact else network.dtype
+        self.network = network = dataclasses.replace(network, layout=method.layout, dtype=dtype)
+        self._X, self._exact = data.X, method.exact
+        self._latent = network.latent(data.X)
+        self._residual = likelihood.residual(self._latent, to_tensor(data.target, network.device))
+        self._curvature = likelihood.curvature(self._latent)
+        if not (self._residual.isfinite().all() and self._curvature.isfinite().all()):
+            raise ValueError(
+                "The network's outputs overflow on the training rows. Lower lr, or scale X and y."
+            )
+        root = curvature_root(self._curvature, to_tensor(data.weight, network.device), likelihood)
+        X, present = data.X, np.flatnonzero(data.weight)
+        self._learned: Tensor | slice = slice(None)
+        if 0 < len(present) < len(root):
+            self._learned = to_tensor(present, root.device, None)
+            X, root = X[present], root[self._learned]
+        self._spectrum: Callable[[], Tensor]
+        self._posterior: Callable[[float], Posterior]
+        if method.exact:
+            self._factor_exactly(X, root)
+        else:
+            if any(positions > 1 for positions in method.layout.matrices.values()):
+                root = kronecker.sketched(root)  # such layers pay in full for every direction
+            bases = None if method.name == "diag" else kronecker.eigenbases(network, X, root)
+            values = kronecker.diagonal(network, X, root, bases)
+            self._spectrum = lambda: torch.cat([each.flatten() for each in values])
+            self._posterior = lambda delta: kronecker.Kronecker.of(network, bases, values, delta)
+
+    def _factor_exactly(self, X: Rows, root: Tensor) -> None:
+        jacobians = gauss_newton.InFloat64(self.network)
+        if len(self.network.weights()) <= root.shape[0] * root.shape[1]:
+            gram = gauss_newton.weight_gram(jacobians, X, root)
+            self._posterior = lambda delta: gauss_newton.over_weights(
+                jacobians, X, gauss_newton.factor(gram, delta)
+            )
+        else:
+            gram = gauss_newton.function_gram(jacobians, X, root)
+            self._posterior = lambda delta: gauss_newton.ExactFunctions(
+                jacobians, X, root, gauss_newton.factor(gram, delta), delta
+            )
+        self._spectrum = lambda: torch.linalg.eigvalsh(gram)
+
+    def best_precision(self) -> float:
+        """The delta that maximises the marginal likelihood at these weights.
+
+        There, ``delta |w|^2`` equals the effective number of weights, ``sum e / (e + delta)``.
+        """
+        spectrum = to_numpy(self._spectrum().double().clamp(min=0))
+        norm = float(self.network.weights().square().sum())
+
+        def slope(log_delta: float) -> float:
+            delta = math.exp(log_delta)
+            return float((spectrum / (spectrum + delta)).sum() - delta * norm)
+
+        low, high = map(math.log, _PRECISION_RANGE)
+        if slope(low) <= 0 or slope(high) >= 0:
+            return _PRECISION_RANGE[slope(low) > 0]
+        return math.exp(brentq(slope, low, high))
+
+    def linearization(self, precision: float) -> Linearization:
+        """The fit under this prior. Call it once, and last: it uses up the matrix."""
+        posterior, curvature = self._posterior(precision), self._curvature
+        held = None if self._exact else curvature.new_zeros(()).expand(curvature.shape)
+        variance = posterior.variance(self._X)
+        gain = None
+        if isinstance(posterior, gauss_newton.ExactFunctions):
+            gain = removal_gain(variance, torch.zeros_like(variance))  # for rows of weight 0
+            gain[self._learned] = posterior.gains(variance[self._learned])
+        fit = (self._latent, self._residual, curvature, variance)
+        return Linearization(posterior, *fit, held, gain)

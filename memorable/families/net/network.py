@@ -1,0 +1,236 @@
+"""A torch module seen as a function from rows to latents, with its Jacobian."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, jacrev, vmap
+from tqdm.auto import tqdm
+
+from memorable.codec import stored
+from memorable.devices import to_tensor
+from memorable.families.net.taps import Key, Taps, by_position
+from memorable.memory import chunks
+from memorable.posterior.jacobians import JacobianMap, Layer, joined
+from memorable.rows import Rows
+
+# Rows per chunk on a CPU, so that a chunk's activations stay in the cache.
+_CACHED_ROWS = 1024
+
+
+def as_latent(output: Any, n_latent: int) -> Tensor:
+    """A module's output as ``(m, C)``. Two logits for two classes become their difference."""
+    values: Tensor = output[0] if isinstance(output, tuple) else output
+    if values.ndim < 2:
+        return values.reshape(-1, 1)
+    return values if values.shape[1] == n_latent else values[:, 1:] - values[:, :1]
+
+
+def trained(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that are not frozen."""
+    return {name: p for name, p in module.named_parameters() if p.requires_grad}
+
+
+def own_dtype(module: nn.Module) -> torch.dtype:
+    """The precision of a module's weights."""
+    return next(iter(trained(module).values())).dtype
+
+
+@stored("net.layout")
+@dataclass(frozen=True)
+class Layout:
+    """How each parameter's per-row gradient is found. The columns of ``J`` are in this order."""
+
+    #: Linear and convolution weights, in the order of their use, each with its T positions.
+    matrices: dict[Key, int]
+    #: The scales and shifts of normalisations.
+    norms: tuple[str, ...] = ()
+    #: Everything else, differentiated for one row at a time.
+    others: tuple[str, ...] = ()
+    #: Whether ``torch.func.vmap`` can batch that.
+    vectorized: bool = True
+
+    @property
+    def tapped(self) -> list[str]:
+        """The parameters whose gradients are read off an ordinary backward pass."""
+        return [*(name for key in self.matrices for name in key), *self.norms]
+
+    @property
+    def names(self) -> list[str]:
+        """Every parameter."""
+        return [*self.tapped, *self.others]
+
+
+@stored("net.network")
+@dataclass(frozen=True)
+class Network(JacobianMap):
+    """A module in eval mode. Each call works on a copy, so the module never changes."""
+
+    module: nn.Module
+    n_latent: int
+    #: Whether the module takes integers.
+    tokens: bool
+    layout: Layout
+    #: The activations of one row, counted.
+    width: int
+    #: The precision of latents: float64, unless the module cannot run in it.
+    latent_dtype: torch.dtype
+    #: The precision of Jacobians.
+    dtype: torch.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """Where the module is."""
+        return next(self.module.parameters()).device
+
+    def weights(self) -> Tensor:
+        """The parameters that the Jacobian covers, as one float64 vector."""
+        values = [self.module.get_parameter(name).detach().flatten() for name in self.layout.names]
+        return torch.cat(values).double()
+
+    def working_copy(self, dtype: torch.dtype) -> nn.Module:
+        """A copy in which only the parameters of the layout take gradients."""
+        module, names = copy.deepcopy(self.module).to(dtype), set(self.layout.names)
+        for name, parameter in module.named_parameters():
+            parameter.requires_grad_(name in names)
+        return module
+
+    def inputs(self, X: Rows, dtype: torch.dtype) -> Tensor:
+        """Rows as the module takes them: a copy, since it may write to them."""
+        values = to_tensor(X, self.device, None)
+        return values.to(torch.int64 if self.tokens else dtype, copy=True)
+
+    def slices(self, n_rows: int, values_per_row: int, what: str) -> Iterator[slice]:
+        """Chunks of rows, with a progress bar if they take long."""
+        on_cpu = self.device.type == "cpu"
+        parts = list(chunks(n_rows, values_per_row // (2 if on_cpu else 16), _CACHED_ROWS))
+        if len(parts) > 1:
+            yield from tqdm(parts, desc=what, unit="chunk", delay=5, leave=False)
+        else:
+            yield from parts
+
+    def latent(self, X: Rows) -> Tensor:
+        """``(m, C)`` in float64."""
+        module = self.working_copy(self.latent_dtype)
+        with torch.no_grad():
+            parts = [
+                as_latent(module(self.inputs(X[rows], self.latent_dtype)), self.n_latent)
+                for rows in self.slices(X.shape[0], 2 * self.width, "Predicting")
+            ]
+        return torch.cat(parts).double()
+
+    def layers(self, X: Rows, directions: Tensor | None = None) -> Iterator[list[Layer]]:
+        module = self.working_copy(self.dtype)
+        if directions is None:
+            identity = torch.eye(self.n_latent, dtype=self.dtype, device=self.device)
+            directions = identity.expand(X.shape[0], -1, -1)
+        size = self._values_per_row(directions.shape[1])
+        for rows in self.slices(X.shape[0], size, "Jacobians"):
+            x, along = self.inputs(X[rows], self.dtype), directions[rows].to(self.dtype)
+            with torch.enable_grad():
+                layers, loose = self._read_taps(module, x, along)
+                loose += self.row_by_row(module, x, along, self.layout.others)
+            if loose:
+                columns = torch.cat(loose, 2)[..., None]
+                layers.append(Layer(columns, columns.new_ones(len(x), 1, 1), matrix=False))
+            yield layers
+
+    def _values_per_row(self, n_directions: int) -> int:
+        total = 2 * self.width
+        for key, positions in self.layout.matrices.items():
+            n_out, *rest = self.module.get_parameter(key[0]).shape
+            n_in = int(np.prod(rest))
+            total += positions * (n_directions * n_out + n_in)
+            total += n_directions * n_out * n_in * (positions > 1)
+        for name in (*self.layout.norms, *self.layout.others):
+            total += 2 * n_directions * self.module.get_parameter(name).numel()
+        return total + n_directions * self.width * bool(self.layout.others)
+
+    def _read_taps(
+        self, module: nn.Module, x: Tensor, along: Tensor
+    ) -> tuple[list[Layer], list[Tensor]]:
+        """The layers with a weight matrix, and the columns ``(m, K, P)`` of the normalisations."""
+        names, (m, size, _) = self.layout.tapped, along.shape
+        if not names:
+            return [], []
+        with Taps(module, m, names) as taps:
+            latent = as_latent(module(x.clone() if self.layout.others else x), self.n_latent)
+        calls = [call for key in self.layout.matrices for call in taps.calls[key]]
+        copies = [taps.copies[name] for name in self.layout.norms if name in taps.copies]
+        leaves = [*(zeros for _, zeros, _ in calls), *copies]
+        parameters = [module.get_parameter(name) for name in names]
+        found = {
+            id(leaf): gradients
+            for leaf, gradients in zip(
+                leaves + parameters, _gradients(latent, leaves + parameters, along), strict=True
+            )
+        }
+        missed = [n for n, p in zip(names, parameters, strict=True) if found[id(p)] is not None]
+        missed += [key[0] for key in taps.calls if key not in self.layout.matrices]
+
+        def gradients_of(leaf: Tensor) -> list[Tensor]:
+            return found.pop(id(leaf), None) or [leaf.new_zeros(leaf.shape)] * size
+
+        layers = []
+        for key, positions in self.layout.matrices.items():
+            weight = module.get_parameter(key[0])
+            grads = [
+                torch.stack([by_position(each, m, is_conv) for each in gradients_of(zeros)], 1)
+                for _, zeros, is_conv in taps.calls[key]
+            ] or [along.new_zeros(m, size, len(weight), 1)]
+            inputs = [call[0] for call in taps.calls[key]]
+            inputs = inputs or [along.new_zeros(m, weight[0].numel() + len(key) - 1, 1)]
+            layers.append(Layer(joined(grads, -1), joined(inputs, -1), shared=positions > 1))
+            missed += [key[0]] * (positions == 1 and layers[-1].inputs.shape[2] > 1)
+        if missed:
+            raise ValueError(
+                f"The module uses {missed} in one way for some rows and in another way for "
+                "others, so their per-row gradients cannot be read. Freeze those parameters."
+            )
+        loose = []
+        for name in self.layout.norms:
+            unused = along.new_zeros(m, module.get_parameter(name).numel())
+            loose.append(torch.stack(gradients_of(taps.copies.get(name, unused)), 1).flatten(2))
+        return layers, loose
+
+    def row_by_row(
+        self, module: nn.Module, x: Tensor, along: Tensor, names: tuple[str, ...]
+    ) -> list[Tensor]:
+        """The columns ``(m, K, P)`` of each named parameter, by plain autograd."""
+        if not names:
+            return []
+        parameters = {name: module.get_parameter(name) for name in names}
+        if self.layout.vectorized:
+
+            def projected(values: dict[str, Tensor], row: Tensor, direction: Tensor) -> Tensor:
+                output = functional_call(module, values, (row[None].clone(),))
+                return direction @ as_latent(output, self.n_latent)[0]
+
+            # With grad mode off, fused attention has no derivative; with it on, a graph is kept.
+            detached = {name: p.detach() for name, p in parameters.items()}
+            columns = vmap(jacrev(projected), (None, 0, 0))(detached, x, along)
+            return [columns[name].detach().reshape(*along.shape[:2], -1) for name in names]
+        result = [along.new_zeros(*along.shape[:2], p.numel()) for p in parameters.values()]
+        with torch.backends.cudnn.flags(enabled=False) if x.is_cuda else torch.enable_grad():
+            for row in range(len(x)):  # cuDNN's recurrent layers have no derivative in eval mode
+                latent = as_latent(module(x[row : row + 1].clone()), self.n_latent)
+                found = _gradients(latent, list(parameters.values()), along[row : row + 1])
+                for total, gradients in zip(result, found, strict=True):
+                    if gradients is not None:
+                        total[row] = torch.stack([each.to_dense().flatten() for each in gradients])
+        return result
+
+
+def _gradients(latent: Tensor, leaves: list[Any], along: Tensor) -> list[list[Tensor] | None]:
+    """For each leaf, its gradient along each direction; ``None`` if the latent does not use it."""
+    if not latent.requires_grad:
+        return [None] * len(leaves)
+    by_direction = [
+        torch.autograd.grad(latent, leaves, along[:, k], retain_graph=True, allow_unused=True)
+        for k in range(along.shape[1])
+    ]
+    return [None if each[0] is None else list(each) for each in zip(*by_direction, strict=True)]

@@ -1,0 +1,115 @@
+"""Everything that one training run needs besides its rows, their weights and a seed."""
+
+import copy
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memorable.codec import stored
+from memorable.devices import CPU, Array, to_tensor
+from memorable.families.net.batches import Batches
+from memorable.families.net.mlp import MLP
+from memorable.families.net.network import Network, own_dtype
+from memorable.families.net.randomness import SIZES, WEIGHTS, Stream, generator
+from memorable.likelihoods import Likelihood
+from memorable.memory import require_memory
+
+
+def _construct(source: Any, arguments: dict[str, Any], seed: int) -> nn.Module:
+    """A new module on the CPU: from a plan, a copy of an instance, or from a class."""
+    if isinstance(source, MLP):
+        return source.build(generator(seed, WEIGHTS))
+    if isinstance(source, nn.Module) and not arguments:
+        return copy.deepcopy(source).to(CPU)
+    make = type(source) if isinstance(source, nn.Module) else source  # as skorch does
+    try:
+        with Stream(seed, WEIGHTS), CPU:
+            module = make(**copy.deepcopy(arguments))
+    except TypeError as error:
+        raise ValueError(
+            f"The module cannot be built from its module__ parameters {arguments}: {error}"
+        ) from error
+    if not isinstance(module, nn.Module):
+        raise ValueError(f"module must give a torch.nn.Module; got {type(module).__name__}.")
+    return copy.deepcopy(module).to(CPU)  # a function may hand out the same layers again
+
+
+@stored("net.recipe")
+@dataclass(frozen=True)
+class Recipe:
+    """The settings of the original fit, which every refit repeats."""
+
+    #: An ``MLP``, a private copy of a module, or what makes one from ``module_arguments``.
+    source: Any
+    module_arguments: dict[str, Any]
+    #: Two rows.
+    example: Array
+    likelihood: Likelihood
+    precision: float
+    batch_size: int
+    steps_per_epoch: int
+    n_epochs: int
+    lr: float
+    optimizer: Any
+    optimizer_arguments: dict[str, Any]
+    #: ``callbacks`` and ``callbacks__*``, as skorch takes them.
+    callbacks: dict[str, Any]
+    seed: int
+
+    def build(self, seed: int) -> nn.Module:
+        """The module as it is before training."""
+        module = _construct(self.source, self.module_arguments, seed)
+        if any(nn.parameter.is_lazy(each) for each in module.parameters()):
+            with Stream(seed, SIZES), torch.no_grad():  # lazy layers take their sizes from a batch
+                for dtype in (own_dtype(module), torch.int64):
+                    with suppress(RuntimeError, IndexError):  # the probe reports what is wrong
+                        module.eval()(to_tensor(self.example, CPU, dtype).clone())
+                        break
+        return module
+
+    def starting_from(self, network: Network) -> "Recipe":
+        """The same training, carried on from the weights of ``network``."""
+        return replace(self, source=network.module, module_arguments={})
+
+    def batches(self, weight: Array, seed: int) -> Batches:
+        """The batches for these weights."""
+        return Batches(weight, self.batch_size, self.steps_per_epoch, seed)
+
+    def optimizer_options(self, device: torch.device) -> dict[str, Any]:
+        """The optimizer's keyword arguments."""
+        options = {"lr": self.lr, **copy.deepcopy(self.optimizer_arguments)}
+        if self.optimizer is torch.optim.Adam and not {"fused", "foreach"} & set(options):
+            options["fused"] = device.type in ("cpu", "cuda")
+        return options
+
+    def decay(self, step: int) -> float:
+        """The share of the learning rate at this step. It ends at 0, so that the noise dies."""
+        if self.optimizer is torch.optim.LBFGS:
+            return 1.0
+        return (1 + math.cos(math.pi * step / (self.n_epochs * self.steps_per_epoch))) / 2
+
+    def loss_gradient(self, latent: Tensor, target: Tensor, factor: Tensor) -> Tensor:
+        """The gradient in ``latent`` of the losses times their ``factor`` ``(...)``."""
+        return self.likelihood.rough_residual(latent, target).mul_(-factor[..., None])
+
+
+def blew_up(first_loss: Any, last_loss: Any) -> Any:
+    """Whether a loss has run away, even if it has not overflowed yet."""
+    return last_loss > 1e6 * (abs(first_loss) + 1)
+
+
+def device_rows(X: Array, network: Network, device: torch.device) -> tuple[Tensor, torch.dtype]:
+    """The rows on the device, and the type that a batch must take. Bytes stay bytes until then."""
+    dtype = torch.int64 if network.tokens else own_dtype(network.module)
+    stored = dtype if X.itemsize >= dtype.itemsize else None
+    require_memory(
+        X.size * min(X.itemsize, dtype.itemsize),
+        "The training rows",
+        "Use fewer rows, or a device with more memory.",
+        device,
+    )
+    return to_tensor(X, device, stored), dtype

@@ -1,0 +1,17 @@
+"""A fit as a value, and every formula about its rows. Each family supplies the subclasses."""
+
+from memorable.fit.data import Data
+from memorable.fit.fit import CRITERIA, Fit, Trainer
+from memorable.fit.scores import Linearization
+from memorable.fit.stack import NotStackableError, Stack, StackPlan
+
+__all__ = [
+    "CRITERIA",
+    "Data",
+    "Fit",
+    "Linearization",
+    "NotStackableError",
+    "Stack",
+    "StackPlan",
+    "Trainer",
+]

@@ -1,0 +1,64 @@
+"""The classical diagnostics, in the form that holds for any likelihood and any penalty.
+
+The number of parameters becomes the sum of the leverages. With no penalty, the values are those
+of R's ``cooks.distance``, ``rstandard`` and ``rstudent``.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from memorable.devices import CPU, Array, as_output, to_tensor
+from memorable.fit.fit import Fit
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def diagnostics(fit: Fit) -> "pd.DataFrame":
+    """Every per-row score in one table."""
+    residual = as_output(fit.scores.linearization.residual)
+    columns = {
+        "residual": residual if residual.ndim == 1 else fit.memorability("residual"),
+        "leverage": fit.leverage,
+        "lambda": fit.curvature_trace,
+        "loo_loss": fit.memorability("loo_loss"),
+        "loo_unreliable": fit.unreliable,
+    }
+    for name, column in _classical_columns(fit).items():
+        columns[name] = as_output(column.reshape(len(residual), -1))
+    return as_table(columns, fit.data.index)
+
+
+def as_table(columns: dict[str, Array], index: Any) -> "pd.DataFrame":
+    """A DataFrame, in which a column with several values per row becomes numbered columns."""
+    import pandas as pd
+
+    table = {}
+    for name, values in columns.items():
+        if values.ndim == 1:
+            table[name] = values
+        else:
+            table.update({f"{name}_{j}": each for j, each in enumerate(values.T)})
+    return pd.DataFrame(table, index=index)
+
+
+def _classical_columns(fit: Fit) -> dict[str, Tensor]:
+    """The columns that apply, each ``(n,)`` or ``(n, n_targets)``."""
+    scores, target, (noise, noise_without) = fit.scores, fit.data.target, fit.dispersions()
+    latent, residual = scores.linearization.latent, scores.linearization.residual
+    n_parameters = scores.leverage.sum() * scores.steps.shape[2]
+    columns = {
+        "cooks_distance": (scores.steps.flatten(1) * scores.shift / noise).sum(1) / n_parameters
+    }
+    if scores.steps.shape[1] > 1:
+        return columns
+    deviance = fit.likelihood.deviance(latent[..., None], to_tensor(target, CPU)[..., None])
+    deviance = scores.weight[:, None] * deviance.clamp(min=0)
+    sign, slack = residual.sign(), 1 - scores.leverage[:, None]
+    slack = torch.where(scores.undefined[:, None], torch.nan, slack)
+    fall = deviance + scores.pull(slice(None)).flatten(1) * scores.shift
+    columns["standardized_residual"] = sign * (deviance / (noise * slack)).sqrt()
+    columns["studentized_residual"] = sign * (fall / noise_without).sqrt()
+    return columns

@@ -1,0 +1,234 @@
+"""``Trainer`` and ``Fit``: all that a retraining holds fixed, and one trained model."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from memorable.devices import CPU, Array, move, surviving_device, to_numpy, to_tensor
+from memorable.exceptions import UnreliableScoresWarning, name_rows
+from memorable.fit.data import Data
+from memorable.fit.scores import Linearization, RowScores
+from memorable.fit.stack import NotStackableError, Stack, StackPlan
+from memorable.likelihoods import Likelihood
+from memorable.posterior.base import Posterior
+from memorable.posterior.formulas import trace
+from memorable.rows import Rows
+from memorable.validation import check_option
+
+CRITERIA = ("residual", "leverage", "lambda", "loo_loss")
+
+#: A Newton step is unreliable past this length, as the likelihood's ``step_length`` measures it.
+RELIABLE_STEP = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Trainer(ABC):
+    """The rows, the likelihood, and all that was tuned or set. It rests on the CPU."""
+
+    data: Data
+    likelihood: Likelihood
+    #: Where to compute, if this machine has that device.
+    device_name: str
+
+    #: Whether a fit depends on its seed.
+    stochastic: ClassVar[bool] = False
+
+    @property
+    def device(self) -> torch.device:
+        """Where this trainer and its fits compute."""
+        return surviving_device(self.device_name)
+
+    @abstractmethod
+    def train(self, weight: Array, seed: int | None = None, near: Any = None) -> "Fit":
+        """Fit at these row weights. ``seed=None`` means the seed of the first fit.
+
+        A convex problem may start from ``near``, an earlier fit of this trainer. Any rows, even all
+        those of a class or all of them, may have weight 0; latents must stay finite.
+        """
+
+    def stack(self, plan: StackPlan) -> Stack:
+        """What trains many subsets at once."""
+        raise NotStackableError("This model has no stacked training.")
+
+
+@dataclass(frozen=True, eq=False)
+class Fit(ABC):
+    """One trained model. It rests on the CPU, and its tensors come on ``device``."""
+
+    trainer: Trainer
+    #: ``(n,)``: the weights that it was trained at.
+    weight: Array
+
+    # What a family fills in
+
+    @abstractmethod
+    def latent(self, X: Rows) -> Tensor:
+        """The latent mean ``(m, C)`` of validated rows: float64, in the units of ``y``."""
+
+    @abstractmethod
+    def linearize(self) -> Linearization:
+        """The fit as the formulas see it. Callers use ``scores``, which keeps the result."""
+
+    # What a family may override
+
+    @property
+    def quadratic(self) -> bool:
+        """Whether the objective is quadratic, so that a Newton step of any length is exact."""
+        return self.likelihood.quadratic
+
+    @property
+    def converged(self) -> bool:
+        """Whether training got as far as it was meant to."""
+        return True
+
+    def variance(self, X: Rows) -> Tensor:
+        """The latent's variance ``(m, B, B)``."""
+        return self.posterior.variance(X) + self.unseen_variance(X)
+
+    def unseen_variance(self, X: Rows) -> Tensor | float:
+        """Prior variance in directions that the posterior leaves out; adds to ``(m, B, B)``."""
+        return 0.0
+
+    def loo_variance(self) -> Tensor:
+        """The variance ``(n, B, B)`` that each training row's latent has in a refit without it."""
+        return self.scores.loo_variance().to(self.device) + self.unseen_variance(self.rows)
+
+    def predictive_latent(self, latent: Tensor, variance: Callable[[], Tensor]) -> Tensor:
+        """The latent whose plain link is the prediction. Override to integrate over the latent."""
+        return latent
+
+    def dispersions(self) -> tuple[Tensor, Tensor]:
+        """The factor on the noise variance: with all rows ``(C,)``, without each ``(n, C)``."""
+        return self.scores.weight.new_ones(1), self.scores.weight.new_ones(1, 1)
+
+    def refit_each(self, rows: Array, method: str) -> Array:
+        """The prediction for each of these training rows from a real refit without it."""
+        each = tqdm(rows[:, None], desc="Refitting", unit="row", delay=2, leave=False)
+        return np.concatenate([self.without(row).predict(self.data.X[row], method) for row in each])
+
+    # What every fit gives
+
+    @property
+    def data(self) -> Data:
+        """The trainer's data."""
+        return self.trainer.data
+
+    @property
+    def rows(self) -> Rows:
+        """The training rows, once they are known to be unchanged."""
+        self.data.check_unchanged()
+        rows: Rows = self.data.X
+        return rows
+
+    @property
+    def likelihood(self) -> Likelihood:
+        """The trainer's likelihood."""
+        return self.trainer.likelihood
+
+    @property
+    def device(self) -> torch.device:
+        """The trainer's device."""
+        return self.trainer.device
+
+    def refit(self, weight: Array, seed: int | None = None) -> "Fit":
+        """A real refit at other row weights, with all that was tuned held fixed."""
+        self.data.check_unchanged()
+        return self.trainer.train(weight, seed, self)
+
+    def without(self, rows: Array, seed: int | None = None) -> "Fit":
+        """A real refit without these rows."""
+        weight = self.weight.copy()
+        weight[rows] = 0
+        return self.refit(weight, seed)
+
+    def predict(self, X: Rows, method: str) -> Array:
+        """What an estimator's ``method`` returns for validated rows."""
+        return self.respond(self.latent(X), lambda: self.variance(X), method)
+
+    def respond(self, latent: Tensor, variance: Callable[[], Tensor], method: str) -> Array:
+        """What ``method`` returns for this latent; ``variance`` is computed only if needed."""
+        if method != "latent":
+            latent = self.predictive_latent(latent, variance)
+        return self.likelihood.respond(latent, method, self.data.classes)
+
+    @cached_property
+    def scores(self) -> RowScores:
+        """The linearization and each row's Newton step, on the CPU. They are made on first use."""
+        scores = move(RowScores.of(self.linearize(), to_tensor(self.weight, self.device)), CPU)
+        if not (
+            scores.linearization.residual.isfinite().all() and scores.leverage.isfinite().all()
+        ):
+            raise ValueError(
+                "The fit gave non-finite residuals or leverage, so its arithmetic overflowed. "
+                "Scale X and y, or strengthen the penalty."
+            )
+        return scores
+
+    @property
+    def posterior(self) -> Posterior:
+        """The factored ``H``, on the device."""
+        return move(self.scores.linearization.posterior, self.device)
+
+    @property
+    def leverage(self) -> Array:
+        """``(n,)``; the mean over a regressor's targets."""
+        return to_numpy((self.scores.leverage / self._n_averaged).clamp(min=0))
+
+    @property
+    def curvature_trace(self) -> Array:
+        """``lambda_``, ``(n,)``; the mean over a regressor's targets."""
+        return to_numpy(trace(self.scores.linearization.curvature) / self._n_averaged)
+
+    @property
+    def _n_averaged(self) -> int:
+        return 1 if self.likelihood.classifies else self.scores.steps.shape[1]
+
+    @property
+    def unreliable(self) -> Array:
+        """The rows whose leave-one-out step is too long to trust, or spoiled by rounding."""
+        scores = self.scores
+        long = not self.quadratic and self.likelihood.step_length(scores.shift) > RELIABLE_STEP
+        return to_numpy(scores.imprecise | long)
+
+    def memorability(self, criterion: str) -> Array:
+        """One of ``CRITERIA`` for each training row."""
+        check_option("criterion", criterion, CRITERIA)
+        scores = self.scores
+        if criterion == "residual":
+            return to_numpy(torch.linalg.vector_norm(scores.linearization.residual, dim=1))
+        if criterion == "leverage":
+            return self.leverage
+        if criterion == "loo_loss":
+            self.warn_if_undefined()
+            target, loss = to_tensor(self.data.target, CPU), self.likelihood.loss
+            own = loss(scores.linearization.latent, target)
+            return to_numpy(loss(scores.loo_latent, target) - own)
+        values = self.curvature_trace
+        if np.ptp(values) <= 1e-12 * values.max():
+            warnings.warn(
+                "lambda is constant over the rows, as it always is under a Gaussian likelihood, "
+                "so it ranks nothing. Use criterion='leverage' or 'residual'.",
+                UnreliableScoresWarning,
+                stacklevel=3,
+            )
+        return values
+
+    def warn_if_undefined(self) -> None:
+        """Name the rows of leverage 1."""
+        undefined = to_numpy(self.scores.undefined)
+        if undefined.any():
+            warnings.warn(
+                f"Leverage is 1 for {name_rows(undefined)}: no other row determines the fit "
+                "there, so leave-one-out values and influence are undefined (NaN). Strengthen "
+                "the penalty, or use loo_predict(refine=True) for real refits.",
+                UnreliableScoresWarning,
+                stacklevel=4,
+            )

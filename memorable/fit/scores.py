@@ -1,0 +1,107 @@
+"""The per-row results of one fit, computed once from its linearization."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from memorable.codec import stored
+from memorable.memory import chunks
+from memorable.posterior import formulas
+from memorable.posterior.base import Posterior
+
+# 1 - leverage is a difference; past this gain it has lost too many digits to trust.
+_ROUNDING_GAIN = 1e7
+
+
+@stored("fit.linearization")
+@dataclass(frozen=True)
+class Linearization:
+    """A fit as the formulas see it: float64, unweighted, and in the units of ``y``."""
+
+    posterior: Posterior
+    #: ``(n, C)``
+    latent: Tensor
+    #: ``(n, C)``
+    residual: Tensor
+    #: ``(n, B, B)``
+    curvature: Tensor
+    #: ``posterior.variance`` of the training rows, ``(n, B, B)``.
+    variance: Tensor
+    #: For an approximate ``H`` only: the curvature with which each row sits in it, ``(n, B, B)``
+    #: or a view expanded to that. The eigenvalues of ``s held V`` must be under 1, for a group
+    #: too. Zeros say that ``H`` is spread so thinly over the rows that it holds none of them.
+    held: Tensor | None = None
+    #: ``formulas.removal_gain``, where the family can compute it without cancellation.
+    gain: Tensor | None = None
+
+
+@stored("fit.row_scores")
+@dataclass(frozen=True)
+class RowScores:
+    """What leaving out each row does, by one Newton step."""
+
+    linearization: Linearization
+    #: ``(n,)``
+    weight: Tensor
+    #: ``tr(s Lambda V)``, ``(n,)``
+    leverage: Tensor
+    #: ``inv(I - s Lambda V) s alpha``, ``(n, B, T)``; NaN where it is undefined.
+    steps: Tensor
+    #: The row's latent with it minus without it, ``(n, C)``.
+    shift: Tensor
+    #: Where rounding has spoiled the step, ``(n,)``.
+    imprecise: Tensor
+
+    @classmethod
+    def of(cls, fit: Linearization, weight: Tensor) -> "RowScores":
+        """Apply the formulas to every row, a chunk at a time."""
+        n, size, _ = fit.variance.shape
+        parts = []
+        for rows in chunks(n, 4 * size * size):
+            variance, scale = fit.variance[rows], weight[rows, None, None]
+            curvature = held = scale * fit.curvature[rows]
+            own = variance
+            if fit.held is not None:
+                held = scale * fit.held[rows]
+                own = formulas.corrected_variance(variance, held, curvature)
+            if fit.gain is None:
+                gain = formulas.removal_gain(variance, held)
+                imprecise = ~(formulas.trace(gain) < _ROUNDING_GAIN)
+            else:
+                gain = fit.gain[rows]
+                imprecise = formulas.trace(gain).isnan()
+            steps = formulas.product(gain, scale * fit.residual[rows].reshape(len(gain), size, -1))
+            shift = formulas.product(variance, steps).flatten(1)
+            parts.append((formulas.leverage(own, curvature), steps, shift, imprecise))
+        return cls(fit, weight, *(torch.cat(column) for column in zip(*parts, strict=True)))
+
+    @property
+    def loo_latent(self) -> Tensor:
+        """Each row's latent without that row, ``(n, C)``."""
+        return self.linearization.latent - self.shift
+
+    @property
+    def undefined(self) -> Tensor:
+        """The rows without which the others do not determine the fit."""
+        return self.shift.isnan().any(1)
+
+    def held(self, rows: Tensor | slice) -> Tensor:
+        """The weighted curvature that ``H`` holds for these rows, ``(k, B, B)``."""
+        held = (
+            self.linearization.curvature
+            if self.linearization.held is None
+            else self.linearization.held
+        )
+        return self.weight[rows, None, None] * held[rows]
+
+    def pull(self, rows: Tensor | slice) -> Tensor:
+        """The weighted residual of these rows, ``(k, B, T)``."""
+        weighted = self.weight[rows, None] * self.linearization.residual[rows]
+        return weighted.reshape(-1, *self.steps.shape[1:])
+
+    def loo_variance(self) -> Tensor:
+        """Each row's variance without that row, ``(n, B, B)``."""
+        if self.linearization.gain is not None:
+            return formulas.product(self.linearization.variance, self.linearization.gain)
+        return formulas.variance_without(self.linearization.variance, self.held(slice(None)))

@@ -1,0 +1,68 @@
+"""What a family offers for retraining on many subsets at once."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from memorable.devices import Array
+from memorable.rows import Rows
+
+if TYPE_CHECKING:
+    from memorable.fit.fit import Fit
+
+
+@dataclass(frozen=True)
+class StackPlan:
+    """What all subsets of one datamodel share."""
+
+    #: The fit on all rows.
+    fit: "Fit"
+    #: Sorted positions of the N candidates. The other training rows are in every subset.
+    candidates: Array
+    inclusion_prob: float
+    #: Validated query rows.
+    queries: Rows
+    device: torch.device
+
+    def weights(self, masks: Array) -> Array:
+        """The sample weights ``(..., n)`` of the subsets with these masks ``(..., N)``."""
+        weights = np.tile(self.fit.weight, (*masks.shape[:-1], 1))
+        weights[..., self.candidates] *= masks
+        return weights
+
+    def fit_centre(self, seed: int | None) -> "Fit":
+        """The fit with each candidate at ``inclusion_prob`` of its weight."""
+        share = np.full(len(self.candidates), self.inclusion_prob)
+        return self.fit.refit(self.weights(share), seed)
+
+    @cached_property
+    def centre(self) -> "Fit":
+        """``fit_centre``, once, for a model whose training needs no seed."""
+        return self.fit_centre(None)
+
+
+class Stack(ABC):
+    """Retrains a fitted model on many subsets at once. It moves the data to the device once."""
+
+    #: The working memory that each model of a stack takes on the device.
+    bytes_per_model: int
+    #: The stack size past which nothing more is gained on this device.
+    best_size: int
+
+    @abstractmethod
+    def train(self, masks: Array, seeds: Array) -> Tensor:
+        """The latent outputs ``(k, m, C)`` at the queries, for boolean ``masks`` ``(k, N)``.
+
+        Model j is ``fit.refit(plan.weights(masks[j]), seeds[j])``: the same optimum if the model
+        is convex, and the same distribution otherwise. It depends on its own mask and seed alone.
+        One that diverges or does not converge is all NaN.
+        """
+
+
+class NotStackableError(Exception):
+    """A model cannot be trained in stacks; the message says why."""

@@ -1,1 +1,0 @@
-"""The four families. Each supplies a fit, a Jacobian and a stacked fit to one shared base."""
