@@ -63,6 +63,13 @@ class Stack(ABC):
         One that diverges or does not converge is all NaN.
         """
 
+    def fits(self, masks: Array, seeds: Array) -> "list[Fit | None] | None":
+        """The models of ``train`` themselves, with ``None`` for one that diverged.
+
+        A stack that keeps no whole models returns ``None``, and they are refitted one by one.
+        """
+        return None
+
 
 class NotStackableError(Exception):
     """A model cannot be trained in stacks; the message says why."""

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 import memorable
 from memorable import MemorableLogistic, MemorableRidge, UnreliableScoresWarning
+from memorable.datamodel.running.engines import choose_engine
 from memorable.families.linear.trainer import LinearTrainer
 from memorable.fit import NotStackableError
 from tests.datamodel.helpers import (
@@ -272,3 +273,24 @@ def test_a_dask_cluster_gets_the_data_once_per_worker_and_survives_losing_one(
     stacked = fitted(MemorableRidge(), regression(), n_subsets=16, n_validation=0)
     assert family.engine_ == "joblib"
     assert_allclose(family.weights_, stacked.weights_, atol=1e-8)
+
+
+def read_fits(learner, fits, cause):
+    return np.stack([learner.outputs(fit.latent(learner.plan.queries)) for fit in fits])
+
+
+@pytest.mark.filterwarnings("ignore:The network is far from its optimum")
+@pytest.mark.parametrize("name", ["stacked", "joblib"])
+@pytest.mark.parametrize(
+    "estimator", [MemorableLogistic(), memorable.MemorableNet(max_epochs=3, batch_size=32)]
+)
+def test_an_engine_hands_over_the_models_whose_outputs_it_gives(name, estimator, monkeypatch):
+    def choose(*arguments):
+        engine = choose_engine(*arguments)
+        job = np.random.default_rng(0).random((3, len(arguments[1].candidates))) < 0.5, np.arange(3)
+        assert_allclose(*engine.apply(read_fits, [job]), next(engine.run([job]))[0], atol=1e-3)
+        raise InterruptedError
+
+    monkeypatch.setattr("memorable.datamodel.estimator.choose_engine", choose)
+    with pytest.raises(InterruptedError):
+        fitted(estimator, classification(), engine=name)

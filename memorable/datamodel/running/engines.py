@@ -4,7 +4,8 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -13,13 +14,16 @@ from sklearn.utils.parallel import Parallel, delayed
 
 from memorable.datamodel.running.learners import FrozenLearner, Learner
 from memorable.devices import Array
-from memorable.fit import NotStackableError, Stack
+from memorable.fit import Fit, NotStackableError, Stack
 from memorable.memory import chunks, free_bytes, require_memory
 
 #: Masks ``(k, N)`` and seeds ``(k,)``.
 Job: TypeAlias = tuple[Array, Array]
 #: Outputs ``(k, columns)``, not finite where training failed, and the first error's text.
 Result: TypeAlias = tuple[Array, str | None]
+T = TypeVar("T")
+#: Takes the learner, a job's fits (``None`` where training failed) and the first error's text.
+Reader: TypeAlias = Callable[[Learner, list[Fit | None], str | None], T]
 
 
 class Engine(ABC):
@@ -32,6 +36,10 @@ class Engine(ABC):
     @abstractmethod
     def run(self, jobs: Iterable[Job]) -> Generator[Result]:
         """The result of each job, in order."""
+
+    @abstractmethod
+    def apply(self, function: Reader[T], jobs: Iterable[Job]) -> Generator[T]:
+        """What ``function`` makes of each job's fits, where they were trained. It must pickle."""
 
     def close(self) -> None:  # noqa: B027
         """Free what the engine keeps outside this process."""
@@ -66,6 +74,20 @@ def train_each(learner: Learner, masks: Array, seeds: Array) -> Result:
     return outputs, cause
 
 
+def read_each(function: Reader[T], learner: Learner, masks: Array, seeds: Array) -> T:
+    """Train one model after another, and hand them all to ``function``."""
+    fits: list[Fit | None] = [None] * len(masks)
+    cause = None
+    for number, (mask, seed) in enumerate(zip(masks, seeds.tolist(), strict=True)):
+        try:
+            fits[number] = learner.refit(mask, seed)
+        except Exception as error:
+            if _is_out_of_memory(error):
+                raise
+            cause = cause or f"{type(error).__name__}: {error}"
+    return function(learner, fits, cause)
+
+
 class JoblibEngine(Engine):
     """One task per draw, on the active joblib backend."""
 
@@ -73,26 +95,32 @@ class JoblibEngine(Engine):
 
     def __init__(self, learner: Learner, n_jobs: int | None) -> None:
         self.n_jobs, self._cleanup = n_jobs, ExitStack()
-        self._task: Callable[..., Result] = train_each
         self._source: Learner | str = learner
         if (client := _dask_client()) is not None:
             from memorable.datamodel.running.cluster import on_every_worker
 
-            self._task = _train_on_worker
             self._source = self._cleanup.enter_context(on_every_worker(client, learner))
 
     def run(self, jobs: Iterable[Job]) -> Generator[Result]:
-        tasks = (delayed(self._task)(self._source, *job) for job in jobs)
+        return self._map(train_each, jobs)
+
+    def apply(self, function: Reader[T], jobs: Iterable[Job]) -> Generator[T]:
+        return self._map(partial(read_each, function), jobs)
+
+    def _map(self, task: Callable[..., T], jobs: Iterable[Job]) -> Generator[T]:
+        tasks = (delayed(_on_worker)(task, self._source, *job) for job in jobs)
         yield from Parallel(self.n_jobs, return_as="generator")(tasks)
 
     def close(self) -> None:
         self._cleanup.close()
 
 
-def _train_on_worker(name: str, masks: Array, seeds: Array) -> Result:
-    from memorable.datamodel.running.cluster import fetch
+def _on_worker(task: Callable[..., T], learner: Learner | str, masks: Array, seeds: Array) -> T:
+    if isinstance(learner, str):
+        from memorable.datamodel.running.cluster import fetch
 
-    return train_each(fetch(name), masks, seeds)
+        learner = fetch(learner)
+    return task(learner, masks, seeds)
 
 
 def _dask_client() -> Any:
@@ -128,6 +156,14 @@ class StackedEngine(Engine):
                 # There is one optimum, so the model's own solver may find what the stack missed.
                 outputs[failed], cause = train_each(self.learner, masks[failed], seeds[failed])
             yield outputs, cause
+
+    def apply(self, function: Reader[T], jobs: Iterable[Job]) -> Generator[T]:
+        for job in jobs:
+            fits = self.stack.fits(*job)
+            if fits is None:
+                yield read_each(function, self.learner, *job)
+            else:
+                yield function(self.learner, fits, None)
 
     def _train(self, masks: Array, seeds: Array, outputs: Array) -> None:
         latent = self.stack.train(masks, seeds)

@@ -17,7 +17,7 @@ from memorable.estimators.base import MemorableModel
 from memorable.estimators.clones import fit_clone
 from memorable.estimators.pipelines import is_sampler, last_step, leading_steps
 from memorable.estimators.unwrap import unwrap
-from memorable.fit import NotStackableError, Stack, StackPlan
+from memorable.fit import Fit, NotStackableError, Stack, StackPlan
 from memorable.fit.influence import centre_effects
 from memorable.fit.outputs import QueryOutput
 from memorable.likelihoods import Gaussian, Likelihood, categorical
@@ -51,6 +51,10 @@ class Learner(ABC):
     @abstractmethod
     def latent(self, mask: Array, seed: int) -> Tensor:
         """Train on the base set and the candidates in ``mask``; ``(recorded rows, C)``."""
+
+    def refit(self, mask: Array, seed: int) -> Fit:
+        """The model that ``latent`` reads, for a learner whose models are ``Fit`` values."""
+        raise NotImplementedError
 
     def stack(self) -> Stack:
         """A trainer for many subsets at once."""
@@ -93,7 +97,10 @@ class FrozenLearner(Learner):
         self._note_full_fit(fit.latent(rows), fit.data.target)
 
     def latent(self, mask: Array, seed: int) -> Tensor:
-        return self.plan.fit.refit(self.plan.weights(mask), seed).latent(self.plan.queries)
+        return self.refit(mask, seed).latent(self.plan.queries)
+
+    def refit(self, mask: Array, seed: int) -> Fit:
+        return self.plan.fit.refit(self.plan.weights(mask), seed)
 
     def stack(self) -> Stack:
         return self.plan.fit.trainer.stack(self.plan)

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -12,14 +12,17 @@ from torch.func import functional_call, vmap
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from memorable.devices import Array, to_tensor
+from memorable.devices import CPU, Array, move, to_tensor
 from memorable.families.net.batches import Batches
 from memorable.families.net.network import Network, as_latent, own_dtype, trained
 from memorable.families.net.randomness import NOISE, Stream
 from memorable.families.net.recipe import Recipe, blew_up, device_rows
 from memorable.families.net.training import add_prior_gradient
-from memorable.fit import NotStackableError, Stack, StackPlan
+from memorable.fit import Fit, NotStackableError, Stack, StackPlan
 from memorable.memory import chunks
+
+if TYPE_CHECKING:
+    from memorable.families.net.trainer import NetFit
 
 # These treat every number alone, so one of them over a stack is one for each model.
 _ELEMENTWISE = (
@@ -97,6 +100,23 @@ class NetStack(Stack):
             ) from error
 
     def train(self, masks: Array, seeds: Array) -> Tensor:
+        state, failed = self._trained(masks, seeds)
+        latent = self._predict(state, self._queries, len(masks)).double()
+        failed = failed | ~latent.flatten(1).isfinite().all(1)
+        return latent.masked_fill(failed[:, None, None], math.nan)
+
+    def fits(self, masks: Array, seeds: Array) -> list[Fit | None]:
+        state, failed = move(self._trained(masks, seeds), CPU)
+        fit = cast("NetFit", self._plan.fit)
+        return [
+            None
+            if failed[j]
+            else fit.with_state({name: each[j] for name, each in state.items()}, weight)
+            for j, weight in enumerate(self._plan.weights(masks))
+        ]
+
+    def _trained(self, masks: Array, seeds: Array) -> tuple[dict[str, Tensor], Tensor]:
+        """The stacked parameters and buffers after training, and which models diverged."""
         recipe, device, count = self._recipe, self._plan.device, len(masks)
         numbers = [int(seed) for seed in seeds]
         weights = self._plan.weights(masks)
@@ -121,10 +141,8 @@ class NetStack(Stack):
             optimizer.param_groups[0]["lr"] = options["lr"] * recipe.decay(step)
             optimizer.step()
             optimizer.zero_grad()
-        latent = self._predict(state, self._queries, count).double()
-        sound = [each.detach().reshape(count, -1).isfinite().all(1) for each in (latent, *learned)]
-        failed = blew_up(losses[0], losses[-1]) | ~torch.stack(sound).all(0)
-        return latent.masked_fill(failed[:, None, None], math.nan)
+        sound = [each.detach().reshape(count, -1).isfinite().all(1) for each in learned]
+        return state, blew_up(losses[0], losses[-1]) | ~torch.stack(sound).all(0)
 
     def _steps(self, batches: list[Batches]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """The rows, targets and factors of each step, with the models along the first axis."""

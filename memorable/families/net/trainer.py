@@ -1,5 +1,6 @@
 """A network's training recipe as a ``Trainer``, and its fit."""
 
+import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -66,8 +67,8 @@ class NetFit(Fit):
 
     trainer: NetTrainer
     network: Network
-    #: What trained it, with a module of its own.
-    net: Net
+    #: What trained it, with a module of its own; ``None`` if a stack did.
+    net: Net | None
 
     @property
     def quadratic(self) -> bool:
@@ -75,6 +76,15 @@ class NetFit(Fit):
 
     def latent(self, X: Rows) -> Tensor:
         return move(self.network, self.device).latent(X)
+
+    def with_state(self, state: dict[str, Tensor], weight: Array) -> "NetFit":
+        """The fit with these parameters and buffers, which a stack trained at ``weight``."""
+        module = copy.deepcopy(self.network.module)
+        with torch.no_grad():
+            for name, own in (*module.named_parameters(), *module.named_buffers()):
+                own.copy_(state[name])
+        network = replace(self.network, module=module)
+        return replace(self, weight=weight, network=network, net=None)
 
     def laplace(self) -> Laplace:
         """The Gauss-Newton matrix at these weights."""
