@@ -6,6 +6,11 @@ why a model fitted on a GPU unpickles and works on a machine without one.
 
 import copy
 import dataclasses
+import re
+import threading
+import warnings
+from contextlib import suppress
+from functools import cache
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -19,21 +24,41 @@ Array: TypeAlias = NDArray[Any]
 CPU = torch.device("cpu")
 T = TypeVar("T")
 
+# torch loads CUDA's linear algebra on first use, and two threads must not do that at once.
+_FIRST_USE = threading.Lock()
+# How CUDA, its libraries and the CPU's allocators say so in a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile("out of memory|ALLOC(ATION)?_FAILED|DefaultCPUAllocator|bad_alloc")
+
 
 def resolve_device(device: str | torch.device) -> torch.device:
     """The device that a ``device`` parameter names, or a ``ValueError`` if it cannot be used."""
-    if isinstance(device, str) and device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+    auto = isinstance(device, str) and device == "auto"
+    name = ("cuda" if torch.cuda.is_available() else "cpu") if auto else device
     try:
-        probe = torch.ones(1, dtype=torch.float64, device=torch.device(device))
-        probe.item()
+        with _FIRST_USE:
+            return _tried(torch.empty(0, device=torch.device(name)).device)
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:  # varies by backend
-        cause = str(error).strip().splitlines()[0][:200]
-        raise ValueError(
-            f"device={device!r} is not available for float64 arithmetic here ({cause}). "
-            "Use device='auto' or device='cpu'."
-        ) from error
-    return probe.device
+        cause = str(error).strip().partition("\n")[0][:200]
+        if not auto:
+            raise ValueError(
+                f"device={device!r} is not available for float64 arithmetic here ({cause}). "
+                "Use device='auto' or device='cpu'."
+            ) from error
+    warnings.warn(
+        f"There is a CUDA device, but it cannot be used ({cause}), so the CPU is. Pass "
+        "device='cpu' to silence this.",
+        UserWarning,
+        stacklevel=2,
+    )
+    return CPU
+
+
+@cache
+def _tried(device: torch.device) -> torch.device:
+    """A device on which a kernel, a product and a factorisation have run."""
+    one = torch.ones(1, 1, dtype=torch.float64, device=device)
+    torch.linalg.cholesky_ex(one @ one).L.item()
+    return device
 
 
 def surviving_device(name: str) -> torch.device:
@@ -42,6 +67,19 @@ def surviving_device(name: str) -> torch.device:
         return resolve_device(name)
     except ValueError:
         return CPU
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error says that memory ran out, on any device."""
+    named = _OUT_OF_MEMORY.search(str(error)) is not None
+    return named or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def true_float32() -> bool:
+    """Whether float32 products have their full precision, which a torch setting can give up."""
+    with suppress(RuntimeError):  # raised once the setting differs between backends
+        return torch.get_float32_matmul_precision() == "highest"
+    return False
 
 
 def to_tensor(
@@ -76,7 +114,7 @@ def move(state: T, device: torch.device) -> T:
     elif isinstance(state, torch.nn.Module):
         if any(t.device != device for t in (*state.parameters(), *state.buffers())):
             moved = copy.deepcopy(state).to(device)
-    elif dataclasses.is_dataclass(state):
+    elif dataclasses.is_dataclass(type(state)):
         moved = object.__new__(type(state))
         vars(moved).update(move(vars(state), device))
     elif isinstance(state, dict):

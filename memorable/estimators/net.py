@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from memorable.devices import CPU, move
+from memorable.devices import move
 from memorable.estimators.base import MemorableModel
 from memorable.estimators.inputs import InputForm, check_like
 from memorable.estimators.net_params import PREFIXES, check_params, with_noise, write_recipe
@@ -249,10 +249,6 @@ class MemorableNet(MemorableModel):
         super()._keep(fit)
         self.net_, self.hessian_ = fit.net, fit.trainer.method.name
         self.prior_precision_ = fit.trainer.recipe.precision
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        return state | {"module": move(state["module"], CPU)}
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

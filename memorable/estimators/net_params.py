@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from memorable.devices import move, to_numpy
+from memorable.devices import CPU, move, to_numpy
 from memorable.families.net import defaults
 from memorable.families.net.laplace import HESSIANS
 from memorable.families.net.mlp import MLP
@@ -98,7 +98,7 @@ def write_recipe(net: Any, data: Data, likelihood: Likelihood) -> Recipe:
         callbacks["callbacks"] = list(net.callbacks)
     return Recipe(
         source=source,
-        module_arguments=copy.deepcopy(net._routed("module__")),
+        module_arguments=copy.deepcopy(move(net._routed("module__"), CPU)),
         example=data.X[:2].copy(),
         likelihood=likelihood,
         precision=1.0 if net.prior_precision == "evidence" else float(net.prior_precision),

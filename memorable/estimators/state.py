@@ -5,8 +5,11 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 from sklearn.base import BaseEstimator
+from torch import Tensor
+from torch.nn import Module
 
 from memorable import codec, migration
+from memorable.devices import CPU, move
 
 _VERSION_KEY = "_memorable_state_version"
 
@@ -17,7 +20,10 @@ class VersionedEstimator(BaseEstimator):  # type: ignore[misc]
     """A scikit-learn estimator whose pickles record the version of their layout."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), _VERSION_KEY: codec.VERSION}
+        state = super().__getstate__()
+        # A user's module or kernel may sit on a GPU, and the file must open without one.
+        given = {name: each for name, each in state.items() if isinstance(each, Module | Tensor)}
+        return {**state, **move(given, CPU), _VERSION_KEY: codec.VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)

@@ -1,8 +1,6 @@
 """What holds a network in place while it learns a new task. Both terms add to a summed loss."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from memorable.devices import Array, to_tensor
+from memorable.families.net.eval_mode import evaluating
 from memorable.families.net.network import Network, as_latent, own_dtype
 from memorable.likelihoods import Likelihood
 from memorable.memory import require_memory
@@ -133,22 +132,9 @@ class FunctionTerm:
     def __call__(self, module: nn.Module) -> Tensor:
         turns = range(self._next, self._next + self._per_step)
         self._next = turns.stop
-        with _evaluating(module):
+        with evaluating(module):  # as when the outputs that are held were taken
             distances = [self._packs[turn % len(self._packs)].distance(module) for turn in turns]
         return self._scale * torch.stack(distances).sum()
-
-
-@contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    """No dropout, and no batch statistics: the outputs that are held were taken without them."""
-    training = [each for each in module.modules() if each.training]
-    for each in training:
-        each.training = False
-    try:
-        yield
-    finally:
-        for each in training:
-            each.training = True
 
 
 class WeightTerm:

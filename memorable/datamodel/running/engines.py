@@ -13,7 +13,7 @@ from joblib.parallel import get_active_backend
 from sklearn.utils.parallel import Parallel, delayed
 
 from memorable.datamodel.running.learners import FrozenLearner, Learner
-from memorable.devices import Array
+from memorable.devices import Array, is_out_of_memory
 from memorable.fit import Fit, NotStackableError, Stack
 from memorable.memory import chunks, free_bytes, require_memory
 
@@ -68,7 +68,7 @@ def train_each(learner: Learner, masks: Array, seeds: Array) -> Result:
         try:
             outputs[number] = learner.outputs(learner.latent(mask, seed))
         except Exception as error:  # any estimator may raise anything; the caller reports it
-            if _is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             cause = cause or f"{type(error).__name__}: {error}"
     return outputs, cause
@@ -82,7 +82,7 @@ def read_each(function: Reader[T], learner: Learner, masks: Array, seeds: Array)
         try:
             fits[number] = learner.refit(mask, seed)
         except Exception as error:
-            if _is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             cause = cause or f"{type(error).__name__}: {error}"
     return function(learner, fits, cause)
@@ -148,7 +148,7 @@ class StackedEngine(Engine):
                     self._train(masks[part], seeds[part], outputs[part])
                     done = part.stop
                 except (MemoryError, RuntimeError) as error:
-                    if not _is_out_of_memory(error) or part.stop - done == 1:
+                    if not is_out_of_memory(error) or part.stop - done == 1:
                         raise
                     self.size = (part.stop - done) // 2
             cause, failed = None, ~np.isfinite(outputs).all(1)
@@ -169,9 +169,3 @@ class StackedEngine(Engine):
         latent = self.stack.train(masks, seeds)
         for part in chunks(len(masks), 16 * self.learner.measure.target.numel()):
             outputs[part] = self.learner.outputs(latent[part])
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # torch's CPU allocator raises a plain RuntimeError.
-    named = "can't allocate memory" in str(error) or "out of memory" in str(error)
-    return named or isinstance(error, MemoryError | torch.OutOfMemoryError)

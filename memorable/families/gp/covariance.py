@@ -4,12 +4,12 @@ Far from the fixed point float32 is enough. Near it, the change since the last f
 small, and float32 is enough for that change. So a fit needs few passes in float64.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from memorable.devices import true_float32
 from memorable.posterior.features import Features
 
 # Under this many multiplications a pass, float32 saves less than its conversions cost.
@@ -40,7 +40,7 @@ class Factoring:
 
     def __init__(self, features: Tensor, n_outputs: int, *, mixed: bool) -> None:
         self.exact, self.rough = features, None
-        if mixed and n_outputs * features.numel() * features.shape[1] > _SMALL and _true_float32():
+        if mixed and n_outputs * features.numel() * features.shape[1] > _SMALL and true_float32():
             self.rough = features.float()
 
     def __call__(
@@ -100,10 +100,3 @@ def _compute(phi: Tensor, weight: Tensor, precision: Tensor, near: Covariance | 
     else:
         error = rounding if phi.dtype == torch.float32 else torch.zeros_like(rounding)
     return Covariance(precision, hessian, matrix, variance, divergence, rounding, error)
-
-
-def _true_float32() -> bool:
-    """Whether float32 products have their full precision, which a torch setting can give up."""
-    with suppress(RuntimeError):  # raised once the setting differs between backends
-        return torch.get_float32_matmul_precision() == "highest"
-    return False

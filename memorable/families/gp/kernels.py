@@ -40,10 +40,9 @@ class NamedKernel:
             return A @ (B * (self.variance / self.length_scale**2)).T
         centre = B.mean(0)
         A, B = (A - centre) / self.length_scale, (B - centre) / self.length_scale
-        if self.name == "matern12":  # its cusp would magnify the rounding of a product to 1e-8
-            distance = torch.cdist(A, B, compute_mode="donot_use_mm_for_euclid_dist")
-            return self.variance * (-distance).clamp(min=_LEAST_EXPONENT).exp()
-        exponent = torch.addmm((A * A).sum(1, keepdim=True) / -2 - (B * B).sum(1) / 2, A, B.T)
+        if self.name == "matern12":
+            return self.variance * (-_distance(A, B)).clamp(min=_LEAST_EXPONENT).exp()
+        exponent = _minus_half_squares(A, B)
         if self.name == "rbf":
             return self.variance * exponent.clamp(_LEAST_EXPONENT, 0).exp()
         r = (-4 * MATERN_ORDERS[self.name] * exponent).clamp(1e-30, _LEAST_EXPONENT**2).sqrt()
@@ -55,6 +54,22 @@ class NamedKernel:
         if self.name == "linear":
             return self.variance * (A / self.length_scale).square().sum(1)
         return self.variance.expand(len(A))
+
+
+def _minus_half_squares(A: Tensor, B: Tensor) -> Tensor:
+    return torch.addmm((A * A).sum(1, keepdim=True) / -2 - (B * B).sum(1) / 2, A, B.T)
+
+
+def _distance(A: Tensor, B: Tensor) -> Tensor:
+    """From differences, since a cusp at 0 would magnify the rounding of a product to 1e-8.
+
+    The gradient does come from the product: ``cdist``'s own can hold rows x points x features.
+    """
+    distance = torch.cdist(A.detach(), B.detach(), compute_mode="donot_use_mm_for_euclid_dist")
+    if not (A.requires_grad or B.requires_grad):
+        return distance
+    squares = _minus_half_squares(A, B)
+    return distance + (squares.detach() - squares) * torch.where(distance > 1e-8, 1 / distance, 0.0)
 
 
 @stored("gp.module_kernel")

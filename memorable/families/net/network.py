@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from memorable.codec import stored
 from memorable.devices import to_tensor
+from memorable.families.net.eval_mode import differentiable_eval
 from memorable.families.net.taps import Key, Taps, by_position
 from memorable.memory import chunks
 from memorable.posterior.jacobians import JacobianMap, Layer, joined
@@ -97,7 +98,7 @@ class Network(JacobianMap):
         module, names = copy.deepcopy(self.module).to(dtype), set(self.layout.names)
         for name, parameter in module.named_parameters():
             parameter.requires_grad_(name in names)
-        return module
+        return differentiable_eval(module)
 
     def inputs(self, X: Rows, dtype: torch.dtype) -> Tensor:
         """Rows as the module takes them: a copy, since it may write to them."""
@@ -215,8 +216,8 @@ class Network(JacobianMap):
             columns = vmap(jacrev(projected), (None, 0, 0))(detached, x, along)
             return [columns[name].detach().reshape(*along.shape[:2], -1) for name in names]
         result = [along.new_zeros(*along.shape[:2], p.numel()) for p in parameters.values()]
-        with torch.backends.cudnn.flags(enabled=False) if x.is_cuda else torch.enable_grad():
-            for row in range(len(x)):  # cuDNN's recurrent layers have no derivative in eval mode
+        with torch.enable_grad():
+            for row in range(len(x)):
                 latent = as_latent(module(x[row : row + 1].clone()), self.n_latent)
                 found = _gradients(latent, list(parameters.values()), along[row : row + 1])
                 for total, gradients in zip(result, found, strict=True):

@@ -12,7 +12,7 @@ from torch.func import functional_call, vmap
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from memorable.devices import CPU, Array, move, to_tensor
+from memorable.devices import CPU, Array, is_out_of_memory, move, to_tensor
 from memorable.families.net.batches import Batches
 from memorable.families.net.network import Network, as_latent, own_dtype, trained
 from memorable.families.net.randomness import NOISE, Stream
@@ -91,9 +91,9 @@ class NetStack(Stack):
                 self._module.train()
                 self._forward(state, torch.stack([x, x]), self._masks(streams)).sum().backward()
             self._predict(state, self._queries[:2], 2)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # anything can come out of a user's forward
+            if is_out_of_memory(error):
+                raise
             cause = str(error).strip().splitlines()[0][:300]
             raise NotStackableError(
                 f"The module does not run under torch.func.vmap ({cause})."
