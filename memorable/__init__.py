@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # what type checkers and editors see
     from memorable.applications.sampler import MemorableSampler as MemorableSampler
     from memorable.datamodel import LocalDatamodel as LocalDatamodel
     from memorable.datamodel import plan_budget as plan_budget
+    from memorable.estimators.glm import MemorableGLM as MemorableGLM
     from memorable.estimators.gp import MemorableGP as MemorableGP
     from memorable.estimators.logistic import MemorableLogistic as MemorableLogistic
     from memorable.estimators.net import MemorableNet as MemorableNet
@@ -26,6 +27,7 @@ __version__ = "0.2.0"
 _MODULES = {
     "MemorableRidge": "estimators.ridge",
     "MemorableLogistic": "estimators.logistic",
+    "MemorableGLM": "estimators.glm",
     "MemorableGP": "estimators.gp",
     "MemorableNet": "estimators.net",
     "LocalDatamodel": "datamodel",

@@ -41,8 +41,44 @@ def row_index(X: Any) -> Any:
     return X.index if hasattr(X, "iloc") else None
 
 
-def select_rows(rows: Any, n_rows: int) -> Array:
-    """Sorted, distinct row positions, from positions or a boolean mask."""
+def in_row_order(values: Any, index: Any, name: str) -> Any:
+    """One value for each row. A pandas Series is matched to the rows' ``index``, never by position.
+
+    Where the rows have no index, labels out of order could be positions or those of a shuffled
+    table that a Pipeline turned into an array, so they are refused.
+    """
+    own = row_index(values)
+    if own is None:
+        return values
+    import pandas as pd
+
+    labels = pd.RangeIndex(len(own)) if index is None else index
+    if own.equals(labels):
+        return values
+    if index is not None and own.is_unique and index.is_unique and len(own) == len(index):
+        positions = own.get_indexer(labels)
+        if (positions >= 0).all():
+            return values.iloc[positions]
+    known = "the model saw none" if index is None else "it differs, or has repeats"
+    raise ValueError(
+        f"{name} is a pandas Series whose index cannot be matched to that of the training rows: "
+        f"{known}. If it is in the order of the rows, pass {name}.to_numpy()."
+    )
+
+
+def select_rows(rows: Any, n_rows: int, index: Any = None, name: str = "rows") -> Array:
+    """Sorted, distinct row positions, from positions or a boolean mask.
+
+    ``index`` is that of the rows, if they came in a DataFrame.
+    """
+    if hasattr(rows, "iloc"):
+        rows = rows.infer_objects()
+        if rows.ndim == 1 and rows.dtype.kind == "b":
+            if rows.isna().any():
+                raise ValueError(f"The mask {name} has missing values.")
+            rows = in_row_order(rows, index, name).to_numpy(bool)
+    elif hasattr(rows, "get_indexer") and index is not None and not _is_positions(index):
+        rows = _positions_of(rows, index, name)
     chosen = np.atleast_1d(np.asarray(list(rows) if isinstance(rows, set) else rows))
     if chosen.dtype == bool:
         if chosen.shape != (n_rows,):
@@ -50,13 +86,27 @@ def select_rows(rows: Any, n_rows: int) -> Array:
         return np.flatnonzero(chosen)
     if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iu"):
         raise ValueError(
-            "rows must be a list of integer positions or a boolean mask; got "
+            f"{name} must be a list of integer positions or a boolean mask; got "
             f"{chosen.dtype} values of shape {chosen.shape}."
         )
     outside = chosen[(chosen < -n_rows) | (chosen >= n_rows)]
     if outside.size:
         raise ValueError(
-            f"rows {outside[:10].tolist()} are out of range for {n_rows} training rows. "
+            f"{name} {outside[:10].tolist()} are out of range for {n_rows} training rows. "
             "Give positions, not index labels."
         )
     return np.unique(chosen.astype(np.intp) % n_rows)
+
+
+def _is_positions(index: Any) -> bool:
+    return bool(np.array_equal(index, np.arange(len(index))))
+
+
+def _positions_of(labels: Any, index: Any, name: str) -> Array:
+    """A pandas Index holds labels, even where those are integers."""
+    if not (index.is_unique and labels.isin(index).all()):
+        raise ValueError(
+            f"{name} is a pandas Index, whose labels do not each name one training row. If it "
+            f"holds positions, pass {name}.to_numpy()."
+        )
+    return np.asarray(index.get_indexer(labels))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.base import is_classifier
 
-from memorable import MemorableGP, MemorableLogistic, MemorableNet, MemorableRidge
+from memorable import MemorableGLM, MemorableGP, MemorableLogistic, MemorableNet, MemorableRidge
 
 _NET = {"hidden_layer_sizes": (4,), "max_epochs": 20, "lr": 0.1, "random_state": 0}
 
@@ -13,6 +13,7 @@ KINDS = {
     "ridge": (MemorableRidge, 0),
     "binary": (MemorableLogistic, 2),
     "softmax": (MemorableLogistic, 3),
+    "tweedie": (lambda: MemorableGLM(likelihood="tweedie"), 0),
     "gp-gaussian": (lambda: MemorableGP(likelihood="gaussian"), 0),
     "gp-softmax": (lambda: MemorableGP(learn_hyperparameters=False, output_scale=2.0), 3),
     "net-gaussian": (lambda: MemorableNet(likelihood="gaussian", **_NET), 0),
@@ -32,7 +33,7 @@ def make(kind, n=40, seed=0):
     y = np.round(16 * (X[:, 0] + np.sin(2 * X[:, 1]) + 0.5 * rng.normal(size=n))) / 16
     if n_classes:
         y = y.argsort().argsort() * n_classes // n
-    return constructor(), X, y
+    return constructor(), X, y.clip(min=-1) + 1 if kind == "tweedie" else y
 
 
 def answers(model, queries):

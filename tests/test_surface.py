@@ -49,7 +49,7 @@ def test_rankings_follow_the_scores(kind):
         best = [np.flatnonzero(y == c)[np.argsort(-model.lambda_[y == c])[:2]] for c in set(y)]
         assert set(rows) == set(np.ravel(best))
         assert (np.diff(model.lambda_[rows]) <= 0).all()
-    else:
+    elif kind != "tweedie":
         with pytest.warns(UnreliableScoresWarning, match="constant"):
             model.most_memorable(5, "lambda")
 
@@ -75,7 +75,7 @@ def test_a_model_from_a_gpu_works_where_there_is_none(kind):
     assert_same(answers(pickle.loads(pickle.dumps(model)), X[:3]), expected, 0)
 
 
-@pytest.mark.parametrize("kind", ["ridge", "binary", "softmax"])
+@pytest.mark.parametrize("kind", ["ridge", "binary", "softmax", "tweedie"])
 def test_linear_models_agree_on_a_second_device(kind, second_device):
     model, X, y = make(kind, n=20)
     moved = clone(model).set_params(device=second_device).fit(X, y)

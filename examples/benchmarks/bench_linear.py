@@ -1,4 +1,4 @@
-"""Ridge and logistic regression against scikit-learn and statsmodels.
+"""The linear models against scikit-learn and statsmodels.
 
 Our time always includes the fit, the leverage and leave-one-out.
 """
@@ -19,7 +19,7 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import LeaveOneOut, cross_val_predict, train_test_split
 from sklearn.preprocessing import StandardScaler
 
-from memorable import MemorableLogistic, MemorableRidge, UnreliableScoresWarning
+from memorable import MemorableGLM, MemorableLogistic, MemorableRidge, UnreliableScoresWarning
 
 warnings.simplefilter("ignore", UnreliableScoresWarning)
 warnings.simplefilter("ignore", FutureWarning)
@@ -63,13 +63,23 @@ def ridge(args):
 
 def binary(args):
     X, y = gaussian_rows(100_000)
-    design, y = sm.add_constant(X), (y > 0).astype(int)
+    model = MemorableLogistic(np.inf, device=args.device)
+    against_statsmodels(model, sm.families.Binomial(), X, (y > 0).astype(int))
+
+
+def poisson(args):
+    X, rng = gaussian_rows(100_000)[0], np.random.default_rng(1)
+    counts = rng.poisson(np.exp(0.5 + X @ rng.standard_normal(100) / 20))
+    against_statsmodels(MemorableGLM(0, device=args.device), sm.families.Poisson(), X, counts)
+
+
+def against_statsmodels(model, family, X, y):
+    design = sm.add_constant(X)
 
     def peer():
-        influence = sm.GLM(y, design, sm.families.Binomial()).fit().get_influence()
+        influence = sm.GLM(y, design, family).fit().get_influence()
         return influence.hat_matrix_diag, influence.d_linpred
 
-    model = MemorableLogistic(np.inf, device=args.device)
     compare({"ours": lambda: ours(model, X, y), "statsmodels": peer}, 3)
 
 
@@ -187,5 +197,5 @@ def approximations(args):
 
 
 if __name__ == "__main__":
-    cases = [ridge, binary, scaling, cifar, mnist, refined, tuning, text, approximations]
+    cases = [ridge, binary, poisson, scaling, cifar, mnist, refined, tuning, text, approximations]
     run(cases, __doc__)

@@ -4,10 +4,9 @@ import warnings
 
 import numpy as np
 import pandas as pd
-import torch
 from common import run
 
-from memorable import MemorableLogistic, MemorableNet, MemorableRidge, UnreliableScoresWarning
+from memorable import MemorableGLM, MemorableLogistic, MemorableRidge, UnreliableScoresWarning
 
 warnings.simplefilter("ignore", UnreliableScoresWarning)
 
@@ -62,19 +61,7 @@ def logistic(args):
 
 def poisson(args):
     X, y, expected = load(args, "warpbreaks_poisson")
-    model = MemorableNet(
-        torch.nn.Linear(3, 1).double(),
-        likelihood="poisson",
-        prior_precision=1e-9,
-        optimizer=torch.optim.LBFGS,
-        optimizer__line_search_fn="strong_wolfe",
-        optimizer__tolerance_change=0,
-        optimizer__tolerance_grad=1e-12,
-        lr=1.0,
-        batch_size=-1,
-        max_epochs=10,
-        device=args.device,
-    )
+    model = MemorableGLM(0, device=args.device)
     report("warpbreaks, R", classical(model.fit(X, y), expected))
 
 

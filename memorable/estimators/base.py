@@ -201,11 +201,13 @@ class MemorableModel(VersionedEstimator, ABC):
         Returns
         -------
         mean, variance : ndarray of shape (n_queries,) or (n_queries, n_outputs)
-            The variance is each output's own, without observation noise.
+            The variance is each output's own, without observation noise. For ridge it is in
+            the units of ``y`` squared, at the noise that the residuals show.
         """
         X = self._check_queries(X)
         latent, variance = self._fit.latent(X), self._fit.variance(X).diagonal(dim1=1, dim2=2)
-        return as_output(latent), as_output(variance.clamp(min=0).expand_as(latent))
+        variance = variance.clamp(min=0) * self._fit.dispersion().to(latent.device)
+        return as_output(latent), as_output(variance.expand_as(latent))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy of a classifier, or the R² of a regressor.
@@ -336,20 +338,25 @@ class MemorableModel(VersionedEstimator, ABC):
         X = self._check_queries(X)
         return influence(self._fit, X, QueryOutput.of(self._fit, X, y, output))
 
-    def predict_without(self, X: Any, rows: Any, method: str = "predict") -> Array:
+    def predict_without(
+        self, X: Any, rows: Any, method: str = "predict", *, refine: bool = False
+    ) -> Array:
         """Predict as if some training rows had been left out together.
 
         This is one Newton step for the whole group, so it sees rows that mask each other. It is
-        exact for ridge and for Gaussian GPs.
+        exact for ridge and for Gaussian GPs. Otherwise it warns where the step is too long to
+        trust, as it often is for a large group that was chosen for its effect.
 
         Parameters
         ----------
         X : array-like of shape (n_queries, n_features)
             Queries.
         rows : array-like of int, or boolean mask of shape (n_rows,)
-            Positions of the training rows to leave out.
+            Positions of the training rows to leave out. A pandas Series is matched by its index.
         method : str, default="predict"
             As in ``loo_predict``.
+        refine : bool, default=False
+            Really refit without the rows, with all that was tuned held fixed.
 
         Returns
         -------
@@ -357,8 +364,10 @@ class MemorableModel(VersionedEstimator, ABC):
             As from ``method``.
         """
         self._check_method(method)
-        X, rows = self._check_queries(X), select_rows(rows, len(self.leverage_))
-        return removal.predict_without(self._fit, X, rows, method)
+        check_flag("refine", refine)
+        X = self._check_queries(X)
+        rows = select_rows(rows, len(self.leverage_), self._fit.data.index)
+        return removal.predict_without(self._fit, X, rows, method, refine=refine)
 
     def diagnostics(self) -> "pd.DataFrame":
         """Collect every per-row score in one table.

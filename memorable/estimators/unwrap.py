@@ -151,8 +151,8 @@ def final_model(estimator: Any) -> MemorableModel:
     model = _take_apart(estimator)[1]
     if not isinstance(model, MemorableModel):
         raise ValueError(
-            "estimator must be a MemorableRidge, MemorableLogistic, MemorableGP or MemorableNet, "
-            f"or a Pipeline or search that ends in one; got {model!r}."
+            "estimator must be a MemorableRidge, MemorableLogistic, MemorableGLM, MemorableGP or "
+            f"MemorableNet, or a Pipeline or search that ends in one; got {model!r}."
         )
     return model
 

@@ -46,7 +46,8 @@ def as_table(columns: dict[str, Array], index: Any) -> "pd.DataFrame":
 
 def _classical_columns(fit: Fit) -> dict[str, Tensor]:
     """The columns that apply, each ``(n,)`` or ``(n, n_targets)``."""
-    scores, target, (noise, noise_without) = fit.scores, fit.data.target, fit.dispersions()
+    scores, target = fit.scores, fit.data.target
+    noise, noise_without = fit.dispersion(), fit.dispersion_without()
     latent, residual = scores.linearization.latent, scores.linearization.residual
     n_parameters = scores.leverage.sum() * scores.steps.shape[2]
     columns = {

@@ -105,9 +105,13 @@ class Fit(ABC):
         """The latent whose plain link is the prediction. Override to integrate over the latent."""
         return latent
 
-    def dispersions(self) -> tuple[Tensor, Tensor]:
-        """The factor on the noise variance: with all rows ``(C,)``, without each ``(n, C)``."""
-        return self.scores.weight.new_ones(1), self.scores.weight.new_ones(1, 1)
+    def dispersion(self) -> Tensor:
+        """The estimated factor ``(C,)`` on the noise variance, and so on every other variance."""
+        return self.scores.weight.new_ones(1)
+
+    def dispersion_without(self) -> Tensor:
+        """The same, estimated without each row: ``(n, C)``."""
+        return self.scores.weight.new_ones(1, 1)
 
     def refit_each(self, rows: Array, method: str) -> Array:
         """The prediction for each of these training rows from a real refit without it."""

@@ -7,6 +7,7 @@ import numpy as np
 from memorable.devices import CPU, Array, move, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning, name_rows
 from memorable.fit.fit import Fit
+from memorable.fit.long_steps import untrusted
 from memorable.rows import Rows
 
 # Unreliable rows matter once they are this share of the rows, or of the leave-one-out deviance.
@@ -28,11 +29,15 @@ def loo_predict(fit: Fit, method: str, *, refine: bool) -> Array:
     return result
 
 
-def predict_without(fit: Fit, X: Rows, rows: Array, method: str) -> Array:
-    """Predict after one Newton step that removes these rows together."""
+def predict_without(fit: Fit, X: Rows, rows: Array, method: str, *, refine: bool) -> Array:
+    """Predict without these rows: after one Newton step that removes them all, or a real refit."""
     rows, scores = rows[fit.weight[rows] > 0], fit.scores
     if not len(rows):
         return fit.predict(X, method)
+    if refine:
+        if len(rows) == np.count_nonzero(fit.weight):
+            raise ValueError("No row is left to refit on.")
+        return fit.without(rows).predict(X, method)
     group = to_tensor(rows, CPU, None)
     held, pull = move((scores.held(group), scores.pull(group)), fit.device)
     fall, variance = fit.posterior.remove(X, fit.rows[rows], held, pull)
@@ -41,7 +46,16 @@ def predict_without(fit: Fit, X: Rows, rows: Array, method: str) -> Array:
             "The rows that are left do not determine the fit, up to rounding, so the "
             "prediction is undefined. Remove fewer rows, or strengthen the penalty."
         )
-    _warn_if_class_removed(fit, rows)
+    if (
+        not _warn_if_class_removed(fit, rows)
+        and (off := untrusted(fit, X, rows, fall, method)).any()
+    ):
+        warnings.warn(
+            "One Newton step is too long to trust for this group, so the answer may be far from a "
+            f"refit's for query {name_rows(off)}. Pass refine=True to refit.",
+            UnreliableScoresWarning,
+            stacklevel=3,
+        )
     return fit.respond(fit.latent(X) - fall, lambda: variance() + fit.unseen_variance(X), method)
 
 
@@ -62,16 +76,17 @@ def _warn_if_unreliable(fit: Fit) -> None:
         )
 
 
-def _warn_if_class_removed(fit: Fit, rows: Array) -> None:
+def _warn_if_class_removed(fit: Fit, rows: Array) -> bool:
     codes, classes, present = fit.data.codes, fit.data.classes, fit.weight > 0
     if codes is None or classes is None:
-        return
+        return False
     present[rows] = False
     lost = np.setdiff1d(codes[rows], codes[present])
     if len(lost):
         warnings.warn(
             f"No row of class {classes[lost].tolist()} is left, and one Newton step "
-            "understates that change. Refit without the rows instead.",
+            "understates that change. Pass refine=True to refit.",
             UnreliableScoresWarning,
             stacklevel=4,
         )
+    return bool(len(lost))

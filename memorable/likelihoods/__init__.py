@@ -3,7 +3,7 @@
 from memorable.likelihoods.base import MASKED_LATENT, Expectations, Likelihood
 from memorable.likelihoods.categorical import Bernoulli, Categorical, Softmax, categorical
 from memorable.likelihoods.gaussian import Gaussian
-from memorable.likelihoods.log_link import Poisson
+from memorable.likelihoods.log_link import Poisson, Tweedie
 
 __all__ = [
     "MASKED_LATENT",
@@ -14,5 +14,6 @@ __all__ = [
     "Likelihood",
     "Poisson",
     "Softmax",
+    "Tweedie",
     "categorical",
 ]

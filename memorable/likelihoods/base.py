@@ -136,8 +136,12 @@ class Likelihood(ABC):
 
     @property
     def noise_variance(self) -> float | tuple[float, ...]:
-        """The change of target that changes the residual by 1, under a canonical link."""
+        """The noise that the loss divides by, if it has any."""
         return 1.0
+
+    def target_per_residual(self, latent: Tensor) -> Tensor:
+        """The change of target ``(..., C)`` that changes the residual by 1."""
+        return latent.new_tensor(self.noise_variance).expand_as(latent)
 
     def latent_units(self, mean: Array, spread: Array) -> tuple[Array, Array] | None:
         """The spread and centre of latents that suit targets with these moments, unless 1 and 0."""

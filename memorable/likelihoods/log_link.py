@@ -89,3 +89,52 @@ class Poisson(LogLink):
     def predictive_variance(self, mean: Tensor, variance: Tensor) -> Tensor:
         rate = self.predictive_latent(mean, variance).exp()
         return rate + rate**2 * variance.expm1()
+
+
+@stored("likelihood.tweedie")
+@dataclass(frozen=True)
+class Tweedie(LogLink):
+    """A variance in proportion to ``mean ** power``, for a power from 1 to 2; 2 is the Gamma.
+
+    The loss is half the deviance, which is convex in the latent over that range.
+    """
+
+    power: float
+    name: str = "tweedie"
+
+    free_dispersion = True
+
+    def loss(self, latent: Tensor, target: Tensor) -> Tensor:
+        p, positive = self.power, target > 0
+        excess = torch.where(positive, target.log() - latent, 0.0)
+        scaled = excess.exp() * _power_less_one(excess, 1 - p) - _power_less_one(excess, 2 - p)
+        if p < 2:
+            scaled = torch.where(positive, scaled, 1 / (2 - p))
+        return (scaled * ((2 - p) * latent).exp()).sum(-1)
+
+    def residual(self, latent: Tensor, target: Tensor) -> Tensor:
+        return (target - latent.exp()) / self.target_per_residual(latent)
+
+    def curvature(self, latent: Tensor, target: Tensor | None = None) -> Tensor:
+        p, mean = self.power, latent.exp()
+        blend = mean if target is None else (2 - p) * mean + (p - 1) * target
+        return torch.diag_embed(blend / self.target_per_residual(latent))
+
+    def target_per_residual(self, latent: Tensor) -> Tensor:
+        return ((self.power - 1) * latent).exp()
+
+    def encode(self, y: Array) -> Array:
+        if self.power == 2 and (y <= 0).any():
+            raise ValueError(
+                f"likelihood={self.name!r} needs y > 0 (its power is 2); y is 0 or negative for "
+                f"{name_rows(y <= 0)}. For zeros, use likelihood='tweedie' with a power under 2."
+            )
+        return super().encode(y)
+
+    def nearest_target(self, target: Tensor) -> Tensor:
+        return target.clamp(min=math.exp(MASKED_LATENT) * (self.power == 2))
+
+
+def _power_less_one(log: Tensor, power: float) -> Tensor:
+    """``(x ** power - 1) / power`` from ``log x``, which keeps its digits as the power nears 0."""
+    return (power * log).expm1() / power if power else log

@@ -95,13 +95,15 @@ class WeightSpace(Posterior):
     def remove(
         self, X: Rows, Z: Rows, curvature: Tensor, residual: Tensor
     ) -> tuple[Tensor, Callable[[], Tensor]]:
-        if residual.shape[0] * residual.shape[1] <= len(self.inverse):
+        if max(residual.shape[0] * residual.shape[1], X.shape[0] // 8) <= len(self.inverse):
             return super().remove(X, Z, curvature, residual)
-        # A group with more outputs than there are weights is cheaper as one block of weights.
+        # With many rows or queries for the weights, the group is cheaper as one block of weights.
         group, contrasts = self.feature_map(Z), self.contrasts
         rank, d = contrasts.shape[1], group.shape[1]
-        share = hessian(group, contrasts.T @ curvature @ contrasts)
-        inverse = self.inverse @ removal_gain(self.inverse, share)
+        inverse = self.inverse
+        if curvature.any():
+            share = hessian(group, contrasts.T @ curvature @ contrasts)
+            inverse = inverse @ removal_gain(inverse, share)
         pull = group.transposed_times((contrasts.T @ residual).flatten(1))
         step = inverse @ pull.reshape(d, rank, -1).transpose(0, 1).flatten(0, 1)
         change = torch.einsum("br,rdt->dbt", contrasts, step.reshape(rank, d, -1)).flatten(1)

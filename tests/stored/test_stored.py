@@ -22,7 +22,12 @@ pytestmark = rough
 )
 def test_a_saved_estimator_gives_the_same_numbers(path):
     with np.load(path.with_suffix(".npz")) as expected:
-        assert_same(numbers(*joblib.load(path)), dict(expected), 1e-5)
+        expected, (model, X, y) = dict(expected), joblib.load(path)
+    if path.parent.name == "v1" and isinstance(model, memorable.MemorableRidge):
+        # Version 1 gave this variance in units of the noise.
+        freedom = len(y) - expected["leverage"].sum()
+        expected["variance"] *= (expected["residuals"] ** 2).sum() / freedom
+    assert_same(numbers(model, X, y), expected, 1e-5)
 
 
 def test_every_estimator_has_a_fixture_of_the_current_version():

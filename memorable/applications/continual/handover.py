@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from memorable.applications.continual.records import Records
-from memorable.devices import Array, to_numpy, to_tensor
+from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.fit import Fit
 from memorable.posterior.base import Posterior
 from memorable.posterior.formulas import block_diagonal
@@ -36,10 +36,9 @@ def hand_over(fit: Fit, owner: Array, pool: Records, kept: Array, chance: Array)
     posterior, size, in_range = fit.posterior, scores.steps.shape[1], likelihood.nearest_target
     pull = np.zeros_like(pool.target)
     np.add.at(pull, owner, to_numpy(scores.pull(slice(None)).flatten(1)))
-    curvature = to_tensor(
-        to_numpy(scores.linearization.curvature)[np.searchsorted(owner, kept)], device
-    )
-    noise = to_tensor(likelihood.noise_variance, device)
+    first_copy = to_tensor(np.searchsorted(owner, kept), CPU, None)
+    curvature = scores.linearization.curvature[first_copy].to(device)
+    noise = likelihood.target_per_residual(scores.linearization.latent[first_copy]).to(device)
     X, weight = pool.X[kept], to_tensor(pool.weight[kept, None] / chance[:, None], device)
 
     def effect(Z: Matrix, pulls: Tensor) -> Tensor:
@@ -58,9 +57,9 @@ def hand_over(fit: Fit, owner: Array, pool: Records, kept: Array, chance: Array)
         system = posterior.covariance(X[block], X[block]).reshape(held.shape) @ held
         system.diagonal().add_(_DAMPING)
         wanted = held @ torch.linalg.solve(system, owed[rows].reshape(len(held), -1))
-        step = noise * wanted.reshape(len(block), -1) / weight[rows]
+        step = noise[rows] * wanted.reshape(len(block), -1) / weight[rows]
         change = in_range(target[rows] + step) - target[rows]
-        owed = owed - effect(X[block], weight[rows] * change / noise)
+        owed = owed - effect(X[block], weight[rows] * change / noise[rows])
         target = target.index_add(0, rows, change)
     return to_numpy(in_range(target))
 

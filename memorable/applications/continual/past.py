@@ -39,7 +39,7 @@ class MemorablePast(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mis
 
     Parameters
     ----------
-    estimator : MemorableRidge, MemorableLogistic, MemorableGP or MemorableNet
+    estimator : MemorableRidge, MemorableLogistic, MemorableGLM, MemorableGP or MemorableNet
         The model, with its own settings for training and its device. It is cloned.
     memory_size : int
         The number of rows kept, in all. Tasks share it evenly, and so do the classes of a task.

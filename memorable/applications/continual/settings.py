@@ -41,9 +41,9 @@ def checked_model(past: Any) -> Any:
     """A clone of the estimator of the ``MemorablePast`` ``past``, once all parameters are good."""
     if not isinstance(past.estimator, MemorableModel):
         raise ValueError(
-            "estimator must be a MemorableRidge, MemorableLogistic, MemorableGP or MemorableNet; "
-            f"got {type(past.estimator).__name__}. Transform the rows before they come here, "
-            "with a transformer that stays fixed."
+            "estimator must be a MemorableRidge, MemorableLogistic, MemorableGLM, MemorableGP or "
+            f"MemorableNet; got {type(past.estimator).__name__}. Transform the rows before they "
+            "come here, with a transformer that stays fixed."
         )
     model = clone(past.estimator)
     check_setup(model)

@@ -40,5 +40,5 @@ def dfbeta(fit: LinearFit, *, scaled: bool) -> Array:
         if fit.trainer.delta > 0:  # what no row spans keeps its prior variance
             unseen = design.omitted_by_coefficient()[-width:] / fit.trainer.delta
             variance = variance + posterior.contrasts.square().sum(1, keepdim=True) * unseen
-        change /= (variance * fit.dispersions()[1][:, :, None]).sqrt()
+        change /= (variance * fit.dispersion_without()[:, :, None]).sqrt()
     return to_numpy(change[:, 0] if n_outputs == 1 else change)

@@ -1,9 +1,9 @@
-"""The noise variance that a ridge fit estimates, with all its rows and without each."""
+"""The size of the noise that a linear fit estimates, with all its rows and without each."""
 
 import torch
 from torch import Tensor
 
-from memorable.fit.scores import RowScores
+from memorable.fit import Fit
 from memorable.posterior.features import Features
 from memorable.posterior.weight_space import WeightSpace
 
@@ -11,31 +11,42 @@ from memorable.posterior.weight_space import WeightSpace
 _LEAST_FREEDOM = 1e-10
 
 
-def dispersions(
-    scores: RowScores, features: Features, penalty: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Weighted squared residuals over their degrees of freedom, ``(C,)`` and ``(n, C)``.
+def dispersion(fit: Fit) -> Tensor:
+    """Pearson's squared residuals over their degrees of freedom, ``(C,)``."""
+    own, present = _squares(fit)
+    return _ratio(own.sum(0), present.sum() - fit.scores.leverage.sum(), present)
+
+
+def dispersion_without(fit: Fit, features: Features, penalty: Tensor, weights: Tensor) -> Tensor:
+    """The same without each row, ``(n, C)``; exact for ridge.
 
     ``penalty`` ``(d,)`` and ``weights`` ``(C, d)`` are in the coordinates of ``features``.
     """
-    fit, present = scores.linearization, (scores.weight > 0).double()[:, None]
-    own = scores.pull(slice(None)).flatten(1) * fit.residual
-    squares, freedom = own.sum(0), present.sum() - scores.leverage.sum()
-    if isinstance(fit.posterior, WeightSpace):
+    scores, (own, present) = fit.scores, _squares(fit)
+    posterior, gain = scores.linearization.posterior, 1 / (1 - scores.leverage[:, None])
+    if not isinstance(posterior, WeightSpace):  # a diagonal cannot say how the other rows move
+        fall, lost = own, present - scores.leverage[:, None]
+    elif not fit.quadratic:  # to first order, as in R
+        fall, lost = own * gain, present
+    else:
         # Without a row the weights move by -u step, with u = inv(H) phi. The objective falls by
         # step * residual, and the rest is the change in its penalty.
-        inverse, steps = fit.posterior.inverse, scores.steps.flatten(1)
+        inverse, steps = posterior.inverse, scores.steps.flatten(1)
         curved, along = features.quadratics_and_times(
             (inverse * penalty @ inverse)[None], inverse @ (penalty * weights).T
         )
-        fall = steps * (fit.residual - 2 * along + steps * curved)
-        gain = 1 / (1 - scores.leverage[:, None])
+        fall = steps * (scores.linearization.residual - 2 * along + steps * curved)
         lost = present - scores.weight[:, None] * curved * gain
-    else:  # a diagonal cannot say how the other rows' terms move
-        fall, lost = own, present - scores.leverage[:, None]
+    return _ratio(own.sum(0) - fall, present.sum() - scores.leverage.sum() - lost, present)
 
-    def ratio(total: Tensor, count: Tensor) -> Tensor:
-        defined = count > _LEAST_FREEDOM * present.sum()
-        return torch.where(defined, total.clamp(min=0) / count, torch.nan)
 
-    return ratio(squares, freedom), ratio(squares - fall, freedom - lost)
+def _squares(fit: Fit) -> tuple[Tensor, Tensor]:
+    """Each row's weighted squared Pearson residual ``(n, C)``, and whether it counts ``(n, 1)``."""
+    found, weight = fit.scores.linearization, fit.scores.weight[:, None]
+    expected = fit.likelihood.curvature(found.latent).diagonal(dim1=1, dim2=2)
+    return weight * found.residual**2 / expected, (weight > 0).double()
+
+
+def _ratio(total: Tensor, count: Tensor, present: Tensor) -> Tensor:
+    defined = count > _LEAST_FREEDOM * present.sum()
+    return torch.where(defined, total.clamp(min=0) / count, torch.nan)

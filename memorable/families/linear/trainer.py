@@ -17,7 +17,7 @@ from memorable.families.linear.conditioning import accurate_moments, centred_des
 from memorable.families.linear.descent_stack import DescentStack, Retrainer
 from memorable.families.linear.design import Design, raw_features, squared_lengths
 from memorable.families.linear.direct_stack import DirectStack
-from memorable.families.linear.dispersion import dispersions
+from memorable.families.linear.dispersion import dispersion, dispersion_without
 from memorable.families.linear.newton import Optimum, solve
 from memorable.families.linear.objective import Objective
 from memorable.fit import Fit, Linearization, NotStackableError, Stack, StackPlan, Trainer
@@ -190,12 +190,15 @@ class LinearFit(Fit):
             unseen = unseen + (squared_lengths(X, 0 * design.mean)[:, None, None] - omitted) / size
         return unseen / delta
 
-    def dispersions(self) -> tuple[Tensor, Tensor]:
+    def dispersion(self) -> Tensor:
+        return dispersion(self) if self.likelihood.free_dispersion else super().dispersion()
+
+    def dispersion_without(self) -> Tensor:
         if not self.likelihood.free_dispersion:
-            return super().dispersions()
+            return super().dispersion_without()
         design = self.solution.design
         penalty = self.trainer.delta * design.norms
-        return dispersions(self.scores, design(self.rows), penalty, self.solution.weights[0])
+        return dispersion_without(self, design(self.rows), penalty, self.solution.weights[0])
 
     def refit_each(self, rows: Array, method: str) -> Array:
         if self.quadratic:

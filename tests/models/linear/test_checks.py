@@ -5,10 +5,12 @@ from sklearn.utils.estimator_checks import (
     parametrize_with_checks,
 )
 
-from memorable import MemorableLogistic, MemorableRidge
+from memorable import MemorableGLM, MemorableLogistic, MemorableRidge
 
 
-@parametrize_with_checks([MemorableRidge(), MemorableLogistic()])
+@parametrize_with_checks(
+    [MemorableRidge(), MemorableLogistic(), MemorableGLM(), MemorableGLM(likelihood="gamma")]
+)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

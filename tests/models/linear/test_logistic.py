@@ -97,6 +97,7 @@ def test_every_score_equals_a_dense_newton_step(n, d, n_classes, container):
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.filterwarnings("ignore:One Newton step is too long")
 def test_margin_and_loss_are_those_of_the_prediction_without_the_row(n_classes):
     X, y, weight, queries = problem(30, 3, n_classes)
     model, labels = MemorableLogistic().fit(X, y, weight), np.array([0, 1, 1, 0])
@@ -182,6 +183,7 @@ def test_the_path_holds_each_fits_leave_one_out_loss(n_classes):
 
 
 @pytest.mark.parametrize(("form", "least"), [("classwise", 0.99), ("diag", 0.95)])
+@pytest.mark.filterwarnings("ignore:One Newton step is too long")
 def test_approximate_hessians_keep_the_fit_the_ranking_and_the_signs(form, least):
     X, y = load_digits(return_X_y=True)
     X, y = X[:400] / 16, y[:400]

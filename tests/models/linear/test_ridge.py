@@ -122,9 +122,20 @@ def test_latent_variance_includes_the_directions_that_no_row_spans(n, d):
     design, probes = sm.add_constant(X), sm.add_constant(queries)
     hessian = design.T @ (weight[:, None] * design) + np.diag([0] + [0.5] * d)
     expected = np.diag(probes @ np.linalg.solve(hessian, probes.T))
+    hat = design @ np.linalg.solve(hessian, design.T * weight)
     for rows in (X, sparse.csr_array(X)):
         model = MemorableRidge(0.5).fit(rows, y, weight)
-        assert_allclose(model.predict_latent(queries)[1], expected, rtol=1e-8)
+        noise = weight @ (y - model.predict(X)) ** 2 / (n - hat.trace())
+        assert_allclose(model.predict_latent(queries)[1], noise * expected, rtol=1e-8)
+
+
+def test_the_unpenalised_variance_is_statsmodels_for_each_target():
+    X, y, weight, queries = problem(30, 4, 2)
+    y[:, 1] *= 1000
+    variance = MemorableRidge(0).fit(X, y, weight).predict_latent(queries)[1]
+    for ours, target in zip(variance.T, y.T, strict=True):
+        peer = sm.WLS(target, sm.add_constant(X), weight).fit()
+        assert_allclose(ours, peer.get_prediction(sm.add_constant(queries)).se_mean ** 2)
 
 
 @pytest.mark.parametrize(("n", "d", "n_targets"), [(60, 8, 1), (60, 8, 3), (20, 50, 1)])
