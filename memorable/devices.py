@@ -4,7 +4,6 @@ Fitted state always rests on the CPU and moves to the device for the length of a
 why a model fitted on a GPU unpickles and works on a machine without one.
 """
 
-import copy
 import dataclasses
 import re
 import threading
@@ -18,6 +17,8 @@ import torch
 from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
+
+from memorable.modules import duplicate
 
 Array: TypeAlias = NDArray[Any]
 
@@ -113,7 +114,7 @@ def move(state: T, device: torch.device) -> T:
         moved = state.to(device)
     elif isinstance(state, torch.nn.Module):
         if any(t.device != device for t in (*state.parameters(), *state.buffers())):
-            moved = copy.deepcopy(state).to(device)
+            moved = duplicate(state).to(device)
     elif dataclasses.is_dataclass(type(state)):
         moved = object.__new__(type(state))
         vars(moved).update(move(vars(state), device))

@@ -16,6 +16,7 @@ from memorable.families.gp.prior import choose_prior
 from memorable.families.gp.trainer import GPFit, GPTrainer
 from memorable.fit import Data, Trainer
 from memorable.likelihoods import Likelihood
+from memorable.modules import duplicate, recording
 from memorable.validation import check_flag, check_number
 
 # GPyTorch models are built on first use and kept outside the estimator, so pickles hold none.
@@ -168,7 +169,9 @@ class MemorableGP(MemorableModel):
 
         fit = self._fit
         if fit not in _EXPORTED:
-            _EXPORTED[fit] = VariationalModel(fit.trainer.whitening, fit.process, self.prior_mean_)
+            with recording():
+                whitening, process = duplicate((fit.trainer.whitening, fit.process))
+                _EXPORTED[fit] = VariationalModel(whitening, process, self.prior_mean_)
         return _EXPORTED[fit]
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -235,7 +238,7 @@ class MemorableGP(MemorableModel):
             params["noise"] = self._fit.likelihood.noise_variance
         if isinstance(kernel, NamedKernel):
             return params | {"kernel": kernel.name, "length_scale": copy.copy(self.length_scale_)}
-        return params | {"kernel": copy.deepcopy(kernel.module)}
+        return params | {"kernel": duplicate(kernel.module)}
 
     def _check_params(self) -> None:
         check_kernel(self.kernel)

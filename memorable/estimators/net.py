@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from sklearn.utils.validation import check_is_fitted
 
 from memorable.devices import move
 from memorable.estimators.base import MemorableModel
@@ -14,8 +15,10 @@ from memorable.families.net.convergence import warn_if_unfinished
 from memorable.families.net.laplace import Method
 from memorable.families.net.probe import describe_recipe
 from memorable.families.net.trainer import NetFit, NetTrainer
+from memorable.families.net.treatment import weaker_layers
 from memorable.fit import Data, Trainer
 from memorable.likelihoods import Likelihood
+from memorable.modules import Detaching
 from memorable.rows import Rows
 
 
@@ -44,9 +47,10 @@ class MemorableNet(MemorableModel):
         it before training, or from the errors of the given network if ``max_epochs=0``.
     hessian : {"auto", "exact", "kron", "last_layer", "diag"}, default="auto"
         ``"exact"`` works over the weights or over the rows, whichever are fewer. ``"kron"`` has
-        eigenvalue-corrected Kronecker factors for Linear and Conv2d layers, and a diagonal for
-        the others. ``"last_layer"`` takes the other layers as fixed. ``"auto"`` is ``"exact"``
-        while that takes a second or two, and then ``"kron"``.
+        eigenvalue-corrected Kronecker factors for Linear, Conv1d, Conv2d and Conv3d layers, and a
+        diagonal for the others, which ``weaker_layers_`` names. ``"last_layer"`` takes the other
+        layers as fixed. ``"auto"`` is ``"exact"`` while that takes a second or two, and then
+        ``"kron"``.
     hidden_layer_sizes : tuple of int, default=(64,)
         The widths of the default network.
     standardize : bool, default=True
@@ -196,6 +200,18 @@ class MemorableNet(MemorableModel):
         self._route(routed)
         return self
 
+    @property
+    def weaker_layers_(self) -> dict[str, str]:
+        """The layers that an approximate Hessian gives less than two Kronecker factors.
+
+        Each name maps to ``"diagonal"`` or ``"one factor"``. It is empty for an exact Hessian.
+        """
+        check_is_fitted(self)
+        method, module = self._fit.trainer.method, self._fit.network.module
+        if method.exact:
+            return {}
+        return weaker_layers(module, method.layout, factored=method.name != "diag")
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train the network and score every training row.
 
@@ -249,6 +265,10 @@ class MemorableNet(MemorableModel):
         super()._keep(fit)
         self.net_, self.hessian_ = fit.net, fit.trainer.method.name
         self.prior_precision_ = fit.trainer.recipe.precision
+
+    def __sklearn_clone__(self) -> Any:
+        with Detaching():
+            return super().__sklearn_clone__()
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

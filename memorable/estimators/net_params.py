@@ -17,6 +17,7 @@ from memorable.families.net.randomness import draw_seed
 from memorable.families.net.recipe import Recipe
 from memorable.fit import Data
 from memorable.likelihoods import Gaussian, Likelihood
+from memorable.modules import duplicate
 from memorable.validation import check_flag, check_number, check_option
 
 PREFIXES = ("module__", "optimizer__", "callbacks__")
@@ -88,7 +89,7 @@ def write_recipe(net: Any, data: Data, likelihood: Likelihood) -> Recipe:
         )
     elif isinstance(source, nn.Module):
         eager = getattr(source, "_orig_mod", source)  # what torch.compile wraps
-        source = copy.deepcopy(eager).cpu()
+        source = duplicate(eager).cpu()
     if net.optimizer is torch.optim.LBFGS and steps > 1:
         raise ValueError("LBFGS needs the whole objective at each step: set batch_size=-1.")
     epochs = int(defaults.n_epochs(steps) if net.max_epochs == "auto" else net.max_epochs)
@@ -98,7 +99,7 @@ def write_recipe(net: Any, data: Data, likelihood: Likelihood) -> Recipe:
         callbacks["callbacks"] = list(net.callbacks)
     return Recipe(
         source=source,
-        module_arguments=copy.deepcopy(move(net._routed("module__"), CPU)),
+        module_arguments=move(duplicate(net._routed("module__")), CPU),
         example=data.X[:2].copy(),
         likelihood=likelihood,
         precision=1.0 if net.prior_precision == "evidence" else float(net.prior_precision),

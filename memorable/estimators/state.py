@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from memorable import codec, migration
 from memorable.devices import CPU, move
+from memorable.modules import duplicate, recording
 
 _VERSION_KEY = "_memorable_state_version"
 
@@ -23,7 +24,7 @@ class VersionedEstimator(BaseEstimator):  # type: ignore[misc]
         state = super().__getstate__()
         # A user's module or kernel may sit on a GPU, and the file must open without one.
         given = {name: each for name, each in state.items() if isinstance(each, Module | Tensor)}
-        return {**state, **move(given, CPU), _VERSION_KEY: codec.VERSION}
+        return {**state, **move(duplicate(given), CPU), _VERSION_KEY: codec.VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
@@ -44,7 +45,8 @@ def all_or_nothing(method: F) -> F:
     def on_a_draft(self: Any, *args: Any, **kwargs: Any) -> Any:
         draft = object.__new__(type(self))
         vars(draft).update(vars(self))
-        method(draft, *args, **kwargs)
+        with recording():
+            method(draft, *args, **kwargs)
         self.__dict__ = vars(draft)
         return self
 

@@ -1,6 +1,5 @@
 """One network through a sequence of tasks, with its function held on the memory."""
 
-import copy
 import dataclasses
 import math
 from dataclasses import dataclass
@@ -29,6 +28,7 @@ from memorable.families.net.training import Extra
 from memorable.fit import Data
 from memorable.likelihoods import Likelihood
 from memorable.memory import chunks
+from memorable.modules import duplicate
 from memorable.posterior import formulas, kronecker
 from memorable.ranking import top_rows
 from memorable.rows import Matrix
@@ -118,7 +118,7 @@ class Tasks:
 
     def attributes(self) -> dict[str, Any]:
         """The estimator's fitted attributes that only this mode has."""
-        return {"module_": copy.deepcopy(self.network.module)}
+        return {"module_": duplicate(self.network.module)}
 
 
 def _head(task: Records, likelihood: Likelihood, multi_head: bool) -> Array:

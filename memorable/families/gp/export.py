@@ -1,6 +1,5 @@
 """A fitted process as a GPyTorch model."""
 
-import copy
 from typing import Any
 
 import gpytorch
@@ -11,6 +10,7 @@ from torch import Tensor
 from memorable.families.gp.inducing import Whitening
 from memorable.families.gp.kernels import MATERN_ORDERS, Kernel, ModuleKernel
 from memorable.families.gp.posterior import Process
+from memorable.modules import duplicate
 
 
 class VariationalModel(gpytorch.models.ApproximateGP):  # type: ignore[misc]
@@ -44,7 +44,7 @@ class VariationalModel(gpytorch.models.ApproximateGP):  # type: ignore[misc]
 def _as_module(kernel: Kernel) -> Any:
     # Values are assigned as float64 tensors: GPyTorch would pass a number through float32.
     if isinstance(kernel, ModuleKernel):
-        base = copy.deepcopy(kernel.module)
+        base = duplicate(kernel.module)
         if kernel.variance == 1:
             return base
     else:

@@ -1,6 +1,5 @@
 """Covariance functions: the named ones in plain torch, and any GPyTorch kernel."""
 
-import copy
 import math
 import threading
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from memorable.codec import stored
 from memorable.devices import Array
+from memorable.modules import duplicate
 
 MATERN_ORDERS = {"matern12": 0.5, "matern32": 1.5, "matern52": 2.5}
 KERNELS = ("rbf", *MATERN_ORDERS, "linear")
@@ -84,7 +84,7 @@ class ModuleKernel:
     def __call__(self, A: Tensor, B: Tensor) -> Tensor:
         """The covariance of each row of ``A`` with each row of ``B``."""
         with _GPYTORCH_LOCK:
-            covariance: Tensor = self.variance * self.module(A, B).to_dense()
+            covariance: Tensor = self.variance * _dense(self.module, A, B)
         return covariance
 
     def diagonal(self, A: Tensor) -> Tensor:
@@ -92,6 +92,14 @@ class ModuleKernel:
         with _GPYTORCH_LOCK:
             diagonal: Tensor = self.variance * self.module(A, diag=True)
         return diagonal
+
+
+def _dense(module: Any, A: Tensor, B: Tensor) -> Any:
+    from gpytorch.kernels import AdditiveKernel
+
+    if type(module) is AdditiveKernel:  # to add a linear kernel, GPyTorch would factor the others
+        return sum(_dense(part, A, B) for part in module.kernels)
+    return module(A, B).to_dense()
 
 
 Kernel: TypeAlias = NamedKernel | ModuleKernel
@@ -113,7 +121,7 @@ def check_kernel(kernel: Any) -> None:
 
 def private_copy(module: Any, X: Tensor) -> Any:
     """A float64 copy of a GPyTorch kernel on the device of ``X``, once it is known to fit ``X``."""
-    module = copy.deepcopy(module).to(device=X.device, dtype=X.dtype)
+    module = duplicate(module).to(device=X.device, dtype=X.dtype)
     try:
         shape = ModuleKernel(module, X.new_ones(()))(X[:1], X[:1]).shape
     except (RuntimeError, IndexError) as error:

@@ -22,8 +22,10 @@ from memorable.families.gp.kernels import (
     typical_length_scale,
 )
 from memorable.families.gp.posterior import MOST_COUPLED_WEIGHTS
+from memorable.families.gp.search import Start
 from memorable.families.gp.solver import MEMORY
-from memorable.families.gp.tuning import Hyperparameters, learn
+from memorable.families.gp.starts import fit_units
+from memorable.families.gp.tuning import learn
 from memorable.fit import Data
 from memorable.likelihoods import Gaussian, Likelihood
 from memorable.memory import require_memory
@@ -70,8 +72,10 @@ def choose_prior(gp: Any, data: Data, likelihood: Likelihood, device: torch.devi
             inducing = min(m, _CLASSIFIER_TUNING_POINTS)
         seed = check_random_state(0 if gp.random_state is None else gp.random_state)
         sample = rows.sample(gp.max_tuning_rows or len(rows.X), seed, mean, spread, device)
-        start = Hyperparameters(kernel, likelihood)
-        learned, settled = learn(start, sample, inducing, pooled=_auto(gp.length_scale))
+        if isinstance(kernel, ModuleKernel):
+            fit_units(kernel.module, rows.X, rows.weight)
+        offsets = np.zeros(rows.X.shape[1]) if _auto(gp.length_scale) else None
+        learned, settled = learn(Start(kernel, likelihood, offsets), sample, inducing)
         kernel, likelihood = learned.kernel, learned.likelihood
         if not settled:
             warnings.warn(

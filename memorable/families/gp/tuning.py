@@ -1,252 +1,191 @@
-"""Learning the kernel and the noise, by L-BFGS on the ELBO with q at its optimum."""
+"""Learning the kernel and the noise, by L-BFGS on the ELBO from a few starts.
+
+A search that starts at long length scales takes a fast wave for noise, and has no gradient that
+leads to it. So the residuals of each result are searched for waves, and each wave gives a start.
+Where there is none, one search is all that runs.
+"""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from scipy.optimize import minimize
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from memorable.devices import Array, to_numpy, to_tensor
+from memorable.devices import Array, to_numpy
 from memorable.families.gp.distinct_rows import Sample
-from memorable.families.gp.elbo import Objective, Sites
-from memorable.families.gp.inducing import pivoted_cholesky, whiten
-from memorable.families.gp.kernels import Kernel, ModuleKernel, NamedKernel
-from memorable.families.gp.solver import solve
-from memorable.likelihoods import Gaussian, Likelihood
+from memorable.families.gp.elbo import Sites
+from memorable.families.gp.evidence import Evidence, least_gain
+from memorable.families.gp.inducing import pivoted_cholesky
+from memorable.families.gp.kernels import ModuleKernel
+from memorable.families.gp.search import Search, Start, noise_of
+from memorable.families.gp.starts import Scale, module_starts, named_starts, scales_of
+from memorable.families.gp.waves import find_periods, find_waves
+from memorable.likelihoods import Gaussian
 
-# While the kernel moves, the inducing points stay, so their covariance needs this relative jitter.
-_JITTER = 1e-10
-# At each step, q is improved until it gains this share of what the search itself stops at.
-_INNER_SHARE, _MAX_ITER = 0.1, 50
-# The search stops once two steps together gain fewer nats than this, plus this much for each row.
-_GAIN, _GAIN_PER_ROW = 0.02, 5e-4
 # Inducing points are chosen again after this many steps, as the kernel has changed most by then.
 _FIRST_STEPS, _MOST_STEPS = 5, 100
+# The most times that residuals are searched, and the most starts that are followed each time.
+_MOST_ROUNDS, _MOST_FOLLOWED = 4, 2
+# A later start must win by this many nats, since it was chosen by looking at the targets.
+_MARGIN = 2.0
+# A search is given up once it would not win by keeping its pace for this many steps more.
+_PATIENCE = 10
 
 
-@dataclass(frozen=True)
-class Hyperparameters:
-    """A kernel, and the likelihood with its noise."""
+class _Climb:
+    """One search, from one start."""
 
-    kernel: Kernel
-    likelihood: Likelihood
-
-
-class _Search:
-    """The free parameters as one vector: logarithms of ratios to the start, or a kernel's own."""
-
-    def __init__(self, start: Hyperparameters, sample: Sample, pooled: bool) -> None:
-        self.start, self.pooled = start, pooled
-        kernel, likelihood = start.kernel, start.likelihood
-        self.leaves: dict[str, Tensor] = {}
-        self.bounds: list[tuple[float, float]] = []
-        # The range of a variance: past it the fit no longer changes, or rounding takes over.
-        unit, most = (1.0, 1e3) if likelihood.classifies else (sample.spread, 1e4)
-        if isinstance(kernel, NamedKernel):
-            prior = float(kernel.diagonal(sample.X).mean()) or 1.0
-            self._add("variance", (), 1e-6 * unit / prior, most * unit / prior)
-            if kernel.name != "linear":
-                self._add("common", (), 1e-4, 1e4)
-            if kernel.length_scale.numel() > 1:
-                self._add("each", kernel.length_scale.shape, 1e-4, 1e4)
+    def __init__(self, start: Start, sample: Sample, inducing: int | Tensor, sites: Sites) -> None:
+        self.start, self.sample, self.inducing = start, sample, inducing
+        self.evidence = Evidence(Search(start, sample), sample, sites)
+        self.settled = False
+        #: How many inducing points to choose, or 0 if they do not depend on the kernel.
+        self._n_chosen = inducing if isinstance(inducing, int) and inducing < len(sample.X) else 0
+        if isinstance(inducing, Tensor):
+            self._use(inducing)
+        elif self._n_chosen:
+            self._use(self._choose_points())
         else:
-            for name, parameter in kernel.module.named_parameters():
-                if parameter.requires_grad:
-                    self.leaves[f"module.{name}"] = parameter
-                    self.bounds += [(-np.inf, np.inf)] * parameter.numel()
-        if likelihood.quadratic:
-            noise = float(np.mean(likelihood.noise_variance)) / float(sample.weight.mean())
-            self._add("noise", (), 1e-6 * unit / noise, most * unit / noise)
+            self._use(None if start.likelihood.quadratic else sample.X)
 
-    def _add(self, name: str, shape: tuple[int, ...], low: float, high: float) -> None:
-        self.leaves[name] = leaf = self.start.kernel.variance.new_zeros(shape).requires_grad_()
-        self.bounds += [(min(0, math.log(low)), max(0, math.log(high)))] * leaf.numel()
+    @property
+    def value(self) -> float:
+        return self.evidence.best
 
-    def vector(self) -> Array:
-        return np.concatenate([to_numpy(leaf).ravel() for leaf in self.leaves.values()])
+    def result(self) -> Start:
+        return self.evidence.search.at(self.evidence.best_vector)[0]
 
-    def at(self, vector: Array) -> tuple[Hyperparameters, Tensor]:
-        """The hyperparameters there, and the logarithm of their prior."""
-        kernel, likelihood, leaves = self.start.kernel, self.start.likelihood, self.leaves
-        ends = np.cumsum([leaf.numel() for leaf in leaves.values()])
-        with torch.no_grad():
-            for leaf, part in zip(leaves.values(), np.split(vector, ends[:-1]), strict=True):
-                leaf.copy_(to_tensor(part.copy(), leaf.device).reshape(leaf.shape))
-        log_prior = zero = kernel.variance.new_zeros(())
-        if isinstance(kernel, ModuleKernel):
-            for _, module, prior, value, _ in kernel.module.named_priors():
-                log_prior = log_prior + prior.log_prob(value(module)).sum()
-        else:
-            each = leaves.get("each", zero)
-            length_scale = kernel.length_scale * (leaves.get("common", zero) + each).exp()
-            variance = kernel.variance * leaves["variance"].exp()
-            kernel = NamedKernel(kernel.name, length_scale, variance)
-            log_prior = -(each * each).sum() / 2 if self.pooled else zero
-        if likelihood.quadratic:
-            likelihood = Gaussian(
-                float(np.mean(likelihood.noise_variance)) * leaves["noise"].exp().item()
-            )
-        return Hyperparameters(kernel, likelihood), log_prior
+    def another(self, start: Start, explained: float) -> "_Climb":
+        """A search whose start should explain this share of the errors that this one leaves."""
+        evidence, sample = self.evidence, self.sample
+        if start.likelihood.quadratic:  # errors left out, as a fit may pass through its rows
+            errors = noise_of(self.result().likelihood) * evidence.pull / evidence.slack.clamp(1e-9)
+            noise = float((errors[:, 0] ** 2 / sample.weight).mean()) * max(1 - explained, 0.03)
+            least = 1e-6 * sample.spread * float(sample.weight.mean())
+            start = replace(start, likelihood=Gaussian(max(noise, least)))
+        return _Climb(start, sample, self.inducing, evidence.sites)
 
+    def finish(self, progress: Any, rival: float = -np.inf) -> None:
+        """Go on to a maximum, or until there is no hope of passing ``rival``."""
+        if self._n_chosen:
+            self._ascend(_FIRST_STEPS, progress, rival)
+            self._use(self._choose_points())
+        while self._ascend(_MOST_STEPS, progress, rival) and self._wants_more_points():
+            pass
 
-class _Evidence:
-    """The ELBO as a function of the search vector. q starts from the best point so far."""
+    def _choose_points(self) -> Tensor:
+        return pivoted_cholesky(self.result().kernel, self.sample.X, self._n_chosen)[1].points
 
-    def __init__(self, search: _Search, sample: Sample, points: Tensor | None) -> None:
-        self.search, self.sample, self.points = search, sample, points
-        self.sites = Sites.guess(search.start.likelihood, sample.target, sample.prior_mean)
-        self.best, self.best_vector = -np.inf, search.vector()
+    def _wants_more_points(self) -> bool:
+        """Take more, if a smoother kernel had no use for all those that are allowed."""
+        points = self.evidence.points
+        if points is None or 1.1 * len(points) >= self._n_chosen:
+            return False
+        more = self._choose_points()
+        if wanted := len(more) > 1.1 * len(points):
+            self._use(more)
+        return wanted
 
-    def __call__(self, vector: Array) -> tuple[float, Array]:
-        with torch.enable_grad():
-            hyperparameters, log_prior = self.search.at(vector)
-            kernel, likelihood = hyperparameters.kernel, hyperparameters.likelihood
-            X, Z = self.sample.X, self.points
-            if Z is None:
-                blocks = [kernel(X, X)]
-            else:
-                inner = kernel(Z, Z)
-                inner = inner + torch.diag(
-                    (_JITTER * inner.diagonal().mean() + 1e-300).expand(len(Z))
-                )
-                blocks = [inner, kernel(X, Z), kernel.diagonal(X)]
-            with torch.no_grad():
-                bound = self._exact if Z is None else self._sparse
-                elbo, slopes, squares, sites = bound(likelihood, *blocks)
-            if not math.isfinite(value := (elbo + log_prior).item()):
-                return -np.inf, np.zeros_like(vector)
-            # A function with the gradient of the ELBO, which autograd takes through the kernel.
-            total = log_prior + sum((b * s).sum() for b, s in zip(blocks, slopes, strict=True))
-            if likelihood.quadratic:
-                ratio, count = self.search.leaves["noise"], self.sample.count
-                total = total + ratio * (squares - count) / 2
-                value += (float(self.sample.weight.sum()) - count) * ratio.item() / 2
-            leaves = list(self.search.leaves.values())
-            parts = torch.autograd.grad(total, leaves, materialize_grads=True)
-        gradient = np.concatenate([to_numpy(part).ravel() for part in parts])
-        if not np.isfinite(gradient).all():
-            return -np.inf, np.zeros_like(vector)
-        if value > self.best:
-            self.best, self.best_vector, self.sites = value, vector.copy(), sites
-        return value, gradient
+    def _use(self, points: Tensor | None) -> None:
+        self.evidence.points, self.evidence.best = points, -np.inf
+        self._first = self.evidence(self.evidence.best_vector)
 
-    def _sparse(
-        self, likelihood: Likelihood, inner: Tensor, cross: Tensor, prior: Tensor
-    ) -> tuple[Tensor, list[Tensor], Tensor, Sites]:
-        """The ELBO, its slope in each block, the squared error over the noise, and the sites."""
-        sample, sites = self.sample, self.sites
-        factor, failed = torch.linalg.cholesky_ex(inner)
-        if failed:
-            return inner.new_tensor(-np.inf), [], inner, sites
-        phi = whiten(cross, factor)
-        remainder = (prior - (phi * phi).sum(1)).clamp(min=0)
-        if likelihood.quadratic:
-            sites = Sites.guess(likelihood, sample.target, sample.prior_mean)
-        objective = Objective(likelihood, phi, remainder, sample.target, sample.prior_mean)
-        enough = _INNER_SHARE * _enough(sample)
-        state, _, _ = solve(
-            objective, sample.weight[None], sites, 1e-3, _MAX_ITER, least_gain=enough
+    def _ascend(self, most_steps: int, progress: Any, rival: float) -> bool:
+        """Take steps, and say whether ``rival`` is still within reach."""
+        evidence, (first, slope) = self.evidence, self._first
+        start, values, enough = evidence.best_vector, [first], least_gain(self.sample)
+        if not math.isfinite(first):
+            self.settled = False
+            return False
+        # L-BFGS-B's first step within bounds is the gradient itself, so give that length 1.
+        scale = max(float(np.linalg.norm(slope)), 1e-12)
+
+        def cost(vector: Array) -> tuple[float, Array]:
+            value, gradient = (first, slope) if np.array_equal(vector, start) else evidence(vector)
+            return (first - value) / scale if math.isfinite(value) else 1.0, -gradient / scale
+
+        def pace() -> float:
+            return values[-1] - values[-3] if len(values) > 2 else math.inf
+
+        def hopeless() -> bool:
+            return values[-1] + _PATIENCE * pace() / 2 < rival
+
+        def after_step(_: Array) -> None:
+            progress.update()
+            values.append(evidence.best)
+            if hopeless() or pace() < enough:
+                raise StopIteration
+
+        options = {"maxiter": most_steps, "maxls": 5, "maxcor": 20, "gtol": 1e-4 / scale, "ftol": 0}
+        minimize(
+            cost,
+            start,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=evidence.search.bounds,
+            callback=after_step,
+            options=options,
         )
-        held, pull = (
-            sample.weight * state.covariance.precision[0],
-            sample.weight * state.residual[0],
-        )
-        slope = pull.T @ state.coef[0]
-        identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
-        for c in range(len(held)):
-            slope += (phi @ (identity - state.covariance.matrix[0, c])).mul_(held[c, :, None])
-        # At the optimum of q, the ELBO depends on the features through Phi Phi' alone.
-        of_cross = torch.linalg.solve_triangular(factor, slope, upper=False, left=False)
-        of_inner = torch.linalg.solve_triangular(factor.T, phi.T @ of_cross, upper=True) / -2
-        squares = (pull * (sample.target.T - sample.prior_mean - state.mean[0])).sum()
-        squares = squares + (held * (state.covariance.variance[0] + remainder)).sum()
-        return state.elbo[0], [of_inner, of_cross, held.sum(0) / -2], squares, state.sites()
-
-    def _exact(
-        self, likelihood: Likelihood, covariance: Tensor
-    ) -> tuple[Tensor, list[Tensor], Tensor, Sites]:
-        """The same for a full GP with Gaussian noise, whose ELBO is its marginal likelihood."""
-        sample = self.sample
-        root = (sample.weight * likelihood.curvature(sample.target)[:, 0, 0]).sqrt()
-        scaled = root[:, None] * covariance * root
-        scaled.diagonal().add_(1)
-        factor, failed = torch.linalg.cholesky_ex(scaled)
-        if failed:
-            return root.new_tensor(-np.inf), [], root, self.sites
-        inverse = torch.cholesky_inverse(factor)
-        target = root * (sample.target[:, 0] - sample.prior_mean)
-        solved = inverse @ target
-        normalizer = sample.weight @ likelihood.loss(sample.target, sample.target)
-        elbo = -target @ solved / 2 - factor.diagonal().log().sum() - normalizer
-        squares = solved @ solved + (1 - inverse.diagonal()).sum()
-        slope = inverse.addr_(solved, solved, alpha=-1).mul_(root[:, None] / -2).mul_(root)
-        return elbo, [slope], squares, self.sites
+        self.settled = len(values) <= most_steps
+        return not hopeless()
 
 
-def learn(
-    start: Hyperparameters, sample: Sample, inducing: int | Tensor, *, pooled: bool
-) -> tuple[Hyperparameters, bool]:
+def learn(first: Start, sample: Sample, inducing: int | Tensor) -> tuple[Start, bool]:
     """The hyperparameters that maximise the ELBO, and whether the search settled.
 
-    ``inducing`` is a number of points to choose, or the points. If ``pooled``, the logarithm of
-    each length scale has a standard normal prior about what they have in common. A GPyTorch kernel
-    is trained in place.
+    ``inducing`` is a number of points to choose, or the points.
     """
-    search = _Search(start, sample, pooled)
-    if not search.leaves:
-        return start, True
-    n = len(sample.X)
-    evidence = _Evidence(search, sample, None)
+    if not Search(first, sample).bounds:
+        return first, True
+    sites = Sites.guess(first.likelihood, sample.target, sample.prior_mean)
+    scales = []
+    if isinstance(first.kernel, ModuleKernel):
+        scales = scales_of(first.kernel.module, np.arange(sample.X.shape[1]))
     with tqdm(desc="Learning the kernel", unit="step", delay=5, leave=False) as progress:
-        if isinstance(inducing, Tensor):
-            evidence.points = inducing
-        elif inducing < n:
-            for steps in (_FIRST_STEPS, 0):
-                kernel = search.at(evidence.best_vector)[0].kernel
-                evidence.points = pivoted_cholesky(kernel, sample.X, inducing)[1].points
-                if steps:
-                    _ascend(evidence, steps, progress)
-        elif not start.likelihood.quadratic:
-            evidence.points = sample.X
-        settled = _ascend(evidence, _MOST_STEPS, progress)
-    return search.at(evidence.best_vector)[0], settled
+        best = _Climb(first, sample, inducing, sites)
+        best.finish(progress)
+        if math.isfinite(best.value):
+            best = _race(best, _for_periods(best, scales, sites), progress)
+            for _ in range(_MOST_ROUNDS):
+                before, best = best, _race(best, _for_waves(first, best, scales), progress)
+                if best is before:
+                    break
+    return best.result(), best.settled
 
 
-def _enough(sample: Sample) -> float:
-    return _GAIN + _GAIN_PER_ROW * len(sample.X)
+def _race(best: _Climb, others: Iterable[_Climb], progress: Any) -> _Climb:
+    """The first of the most promising searches to end clearly above ``best``, or else ``best``."""
+    for climb in sorted(others, key=lambda each: -each.value)[:_MOST_FOLLOWED]:
+        climb.finish(progress, best.value + _MARGIN)
+        if climb.value > best.value + _MARGIN:
+            return climb
+    return best
 
 
-def _ascend(evidence: _Evidence, most_steps: int, progress: Any) -> bool:
-    start, evidence.best = evidence.best_vector, -np.inf
-    first, slope = evidence(start)
-    if not math.isfinite(first):
-        return False
-    # L-BFGS-B's first step within bounds is the gradient itself, so give that length 1.
-    scale = max(float(np.linalg.norm(slope)), 1e-12)
-    values, enough = [first], _enough(evidence.sample)
+def _for_periods(first: _Climb, scales: list[Scale], sites: Sites) -> list[_Climb]:
+    """A start with each of the kernel's periods in turn at its best among those of the targets."""
+    sample, start, chosen = first.sample, first.start, []
+    for scale in (each for each in scales if each.is_period):
+        target, weight = sites.shift / sites.precision, sample.weight * sites.precision
+        X, y, precision = map(to_numpy, (sample.X, target.T, weight.T))
+        waves = find_periods(X, y, precision, scale.columns)
+        starts = [each for wave in waves for each in module_starts(start, scale, wave)]
+        climbs = [first.another(each, 0.5) for each in starts]
+        if climbs:
+            chosen = [max(climbs, key=lambda each: each.value)]
+            start = chosen[0].start
+    return chosen
 
-    def cost(vector: Array) -> tuple[float, Array]:
-        value, gradient = (first, slope) if np.array_equal(vector, start) else evidence(vector)
-        return (first - value) / scale if math.isfinite(value) else 1.0, -gradient / scale
 
-    def after_step(_: Array) -> None:
-        progress.update()
-        values.append(evidence.best)
-        if len(values) > 2 and values[-1] - values[-3] < enough:
-            raise StopIteration
-
-    options = {"maxiter": most_steps, "maxls": 5, "maxcor": 20, "gtol": 1e-4 / scale, "ftol": 0}
-    minimize(
-        cost,
-        start,
-        jac=True,
-        method="L-BFGS-B",
-        bounds=evidence.search.bounds,
-        callback=after_step,
-        options=options,
-    )
-    return len(values) <= most_steps
+def _for_waves(first: Start, best: _Climb, scales: list[Scale]) -> Iterable[_Climb]:
+    """Starts for the waves in the residuals of ``best``."""
+    sample, fit = best.sample, best.evidence
+    expected = (sample.weight * fit.sites.precision).T * fit.slack
+    for wave in find_waves(*map(to_numpy, (sample.X, fit.pull, expected))):
+        starts = [start for scale in scales for start in module_starts(best.start, scale, wave)]
+        for start in (*starts, *named_starts(first, best.result(), wave)):
+            yield best.another(start, wave.share)

@@ -11,6 +11,7 @@ from memorable.families.net.network import Network, as_latent, trained
 from memorable.families.net.recipe import Recipe
 from memorable.fit import Data, Fit
 from memorable.likelihoods import Likelihood
+from memorable.modules import recording
 
 # The rows that are enough to see a large gradient.
 _SAMPLE = 2048
@@ -38,6 +39,7 @@ def warn_if_unfinished(fit: Fit, network: Network, recipe: Recipe) -> None:
         )
 
 
+@recording()
 def room_to_improve(
     network: Network, data: Data, likelihood: Likelihood, precision: float
 ) -> tuple[float, float]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from memorable.codec import stored
 from memorable.devices import to_numpy, to_tensor
 from memorable.families.net.network import Layout, Network
+from memorable.families.net.treatment import last_layer
 from memorable.fit import Data, Linearization
 from memorable.likelihoods import Likelihood
 from memorable.memory import fits_in_memory, require_memory
@@ -48,7 +49,7 @@ class Method:
     @classmethod
     def choose(cls, name: str, network: Network, data: Data, device: torch.device) -> "Method":
         """Settle ``"auto"``, and refuse before training what would not fit in memory."""
-        layout = _last_layer(network) if name == "last_layer" else network.layout
+        layout = last_layer(network, data.X) if name == "last_layer" else network.layout
         sizes = {each: network.module.get_parameter(each).numel() for each in layout.names}
         n_weights = sum(sizes.values())
         n_outputs = int(np.count_nonzero(data.weight)) * network.n_latent
@@ -70,16 +71,6 @@ class Method:
                 device,
             )
         return cls(name, layout, exact)
-
-
-def _last_layer(network: Network) -> Layout:
-    if not network.layout.matrices:
-        raise ValueError(
-            "hessian='last_layer' needs a Linear or Conv2d layer with trainable weights of its "
-            "own, and this module has none. Use hessian='kron' or 'exact'."
-        )
-    key, positions = list(network.layout.matrices.items())[-1]
-    return Layout({key: positions})
 
 
 class Laplace:

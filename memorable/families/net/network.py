@@ -1,6 +1,5 @@
 """A torch module seen as a function from rows to latents, with its Jacobian."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from memorable.devices import to_tensor
 from memorable.families.net.eval_mode import differentiable_eval
 from memorable.families.net.taps import Key, Taps, by_position
 from memorable.memory import chunks
+from memorable.modules import duplicate, recording
 from memorable.posterior.jacobians import JacobianMap, Layer, joined
 from memorable.rows import Rows
 
@@ -93,9 +93,10 @@ class Network(JacobianMap):
         values = [self.module.get_parameter(name).detach().flatten() for name in self.layout.names]
         return torch.cat(values).double()
 
+    @recording()
     def working_copy(self, dtype: torch.dtype) -> nn.Module:
         """A copy in which only the parameters of the layout take gradients."""
-        module, names = copy.deepcopy(self.module).to(dtype), set(self.layout.names)
+        module, names = duplicate(self.module).to(dtype), set(self.layout.names)
         for name, parameter in module.named_parameters():
             parameter.requires_grad_(name in names)
         return differentiable_eval(module)
@@ -131,8 +132,9 @@ class Network(JacobianMap):
             directions = identity.expand(X.shape[0], -1, -1)
         size = self._values_per_row(directions.shape[1])
         for rows in self.slices(X.shape[0], size, "Jacobians"):
-            x, along = self.inputs(X[rows], self.dtype), directions[rows].to(self.dtype)
-            with torch.enable_grad():
+            with recording():
+                x = self.inputs(X[rows], self.dtype)
+                along = directions[rows].to(self.dtype, copy=True)
                 layers, loose = self._read_taps(module, x, along)
                 loose += self.row_by_row(module, x, along, self.layout.others)
             if loose:

@@ -1,6 +1,5 @@
 """Trying a module on a few rows, to learn how it works and to refuse what would mislead."""
 
-import copy
 import dataclasses
 from collections import Counter
 from typing import Any
@@ -23,6 +22,7 @@ from memorable.families.net.recipe import Recipe
 from memorable.families.net.taps import Taps
 from memorable.fit import Data
 from memorable.likelihoods import Likelihood
+from memorable.modules import duplicate, recording
 
 _PROBE_ROWS = 5
 
@@ -87,8 +87,8 @@ def check_output(module: nn.Module, x: Tensor, likelihood: Likelihood, n_latent:
 
 def describe(module: nn.Module, X: Array, likelihood: Likelihood, n_latent: int) -> Network:
     """All that is to be known about a module on the CPU, whatever values its weights take."""
-    with Stream(0, NOISE), torch.enable_grad():
-        module = copy.deepcopy(module).eval()
+    with Stream(0, NOISE), recording():
+        module = duplicate(module).eval()
         tokens, dtype = takes_tokens(module, X), own_dtype(module)
         plain = Layout({}, others=tuple(trained(module)), vectorized=False)
         network = Network(module, n_latent, tokens, plain, 0, dtype, dtype)

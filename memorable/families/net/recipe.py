@@ -17,6 +17,7 @@ from memorable.families.net.network import Network, own_dtype
 from memorable.families.net.randomness import SIZES, WEIGHTS, Stream, generator
 from memorable.likelihoods import Likelihood
 from memorable.memory import require_memory
+from memorable.modules import duplicate
 
 
 def _construct(source: Any, arguments: dict[str, Any], seed: int) -> nn.Module:
@@ -24,18 +25,18 @@ def _construct(source: Any, arguments: dict[str, Any], seed: int) -> nn.Module:
     if isinstance(source, MLP):
         return source.build(generator(seed, WEIGHTS))
     if isinstance(source, nn.Module) and not arguments:
-        return copy.deepcopy(source).to(CPU)
+        return duplicate(source).to(CPU)
     make = type(source) if isinstance(source, nn.Module) else source  # as skorch does
     try:
         with Stream(seed, WEIGHTS), CPU:
-            module = make(**copy.deepcopy(arguments))
+            module = make(**duplicate(arguments))
     except TypeError as error:
         raise ValueError(
             f"The module cannot be built from its module__ parameters {arguments}: {error}"
         ) from error
     if not isinstance(module, nn.Module):
         raise ValueError(f"module must give a torch.nn.Module; got {type(module).__name__}.")
-    return copy.deepcopy(module).to(CPU)  # a function may hand out the same layers again
+    return duplicate(module).to(CPU)  # a function may hand out the same layers again
 
 
 @stored("net.recipe")

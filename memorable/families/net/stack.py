@@ -1,6 +1,5 @@
 """Training many copies of a network at once, each on its own subset, under ``torch.func.vmap``."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, cast
@@ -20,6 +19,7 @@ from memorable.families.net.recipe import Recipe, blew_up, device_rows
 from memorable.families.net.training import add_prior_gradient
 from memorable.fit import Fit, NotStackableError, Stack, StackPlan
 from memorable.memory import chunks
+from memorable.modules import duplicate, recording
 
 if TYPE_CHECKING:
     from memorable.families.net.trainer import NetFit
@@ -59,6 +59,7 @@ class _Dropouts(TorchFunctionMode):
 class NetStack(Stack):
     """Each model has the first weights, batches and dropout masks that a refit would have."""
 
+    @recording()
     def __init__(self, recipe: Recipe, network: Network, plan: StackPlan) -> None:
         _check_recipe(recipe)
         self._recipe, self._network, self._plan = recipe, network, plan
@@ -66,7 +67,7 @@ class NetStack(Stack):
         self._X, self._input_dtype = device_rows(data.X, network, plan.device)
         self._target = to_tensor(data.target, plan.device, self._dtype)
         self._queries = to_tensor(plan.queries, plan.device, None)
-        self._module = copy.deepcopy(network.module).to(plan.device)
+        self._module = duplicate(network.module).to(plan.device)
         self._dropouts: list[tuple[Callable[..., Tensor], torch.Size, float]] = []
         n_weights = sum(each.numel() for each in self._module.state_dict().values())
         working = self._dtype.itemsize * (5 * n_weights + 3 * recipe.batch_size * network.width)
@@ -84,7 +85,7 @@ class NetStack(Stack):
         x = self._X[rows].to(self._input_dtype)
         try:
             with Stream(0, NOISE, x.device), _Dropouts(None) as dropouts, torch.enable_grad():
-                copy.deepcopy(self._module).train()(x.clone())
+                duplicate(self._module).train()(x.clone())
             self._dropouts = dropouts.found
             state, streams = self._first_state([0, 1]), self._streams([0, 1])
             with torch.enable_grad():
@@ -99,12 +100,14 @@ class NetStack(Stack):
                 f"The module does not run under torch.func.vmap ({cause})."
             ) from error
 
+    @recording()
     def train(self, masks: Array, seeds: Array) -> Tensor:
         state, failed = self._trained(masks, seeds)
         latent = self._predict(state, self._queries, len(masks)).double()
         failed = failed | ~latent.flatten(1).isfinite().all(1)
         return latent.masked_fill(failed[:, None, None], math.nan)
 
+    @recording()
     def fits(self, masks: Array, seeds: Array) -> list[Fit | None]:
         state, failed = move(self._trained(masks, seeds), CPU)
         fit = cast("NetFit", self._plan.fit)

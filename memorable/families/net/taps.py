@@ -1,13 +1,14 @@
 """Reading per-row gradients off one ordinary forward and backward pass.
 
-Calls to ``linear``, ``conv2d`` and the normalisations are intercepted as functions, not hooked
-as modules. That covers subclasses and shared weights, and other threads see nothing of it.
+Calls to ``linear``, the convolutions and the normalisations are intercepted as functions, not
+hooked as modules. That covers subclasses and shared weights, and other threads see nothing of it.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,9 +17,12 @@ from torch.overrides import TorchFunctionMode
 #: The names of a weight matrix and, if that is trained too, of its bias.
 Key: TypeAlias = tuple[str, ...]
 
+_CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 _ARGUMENTS: dict[Any, tuple[str, ...]] = {
     functional.linear: ("input", "weight", "bias"),
-    functional.conv2d: ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
+    **dict.fromkeys(
+        _CONVOLUTIONS, ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+    ),
     functional.batch_norm: ("input", "running_mean", "running_var", "weight", "bias"),
     functional.layer_norm: ("input", "normalized_shape", "weight", "bias"),
     functional.group_norm: ("input", "num_groups", "weight", "bias"),
@@ -54,8 +58,8 @@ class Taps(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is functional.linear:
             return self._matrix(func, call) if call["weight"].ndim == 2 else func(**call)
-        if func is functional.conv2d:
-            plain = x.ndim == 4 and call.get("groups", 1) == 1
+        if func in _CONVOLUTIONS:
+            plain = x.ndim == call["weight"].ndim and call.get("groups", 1) == 1
             return self._matrix(func, call) if plain else func(**call)
         return self._normalization(func, call)
 
@@ -63,10 +67,11 @@ class Taps(TorchFunctionMode):
         roles = [role for role in ("weight", "bias") if id(call.get(role)) in self._names]
         key = tuple(self._names[id(call[role])] for role in roles)
         output = func(**{**call, **{role: call[role].detach() for role in roles}})
-        is_conv, m = func is functional.conv2d, self._n_rows
+        is_conv, m = func in _CONVOLUTIONS, self._n_rows
         x = call["input"].detach()
         if is_conv:
-            inputs = _with_ones(_patches(x, call, m), len(key) - 1)
+            inputs = _patches(x, call, m)
+            inputs = torch.cat([inputs, inputs.new_ones(m, len(key) - 1, inputs.shape[2])], 1)
         else:
             x = x.reshape(m, -1, x.shape[-1])
             inputs = torch.cat([x, x.new_ones(m, x.shape[1], len(key) - 1)], 2).mT
@@ -100,27 +105,26 @@ def by_position(gradient: Tensor, n_rows: int, is_conv: bool) -> Tensor:
     return gradient.reshape(n_rows, -1, width, gradient[0, 0].numel()).transpose(1, 2).flatten(2)
 
 
-def _pair(value: Any) -> tuple[int, int]:
-    values = (value,) if isinstance(value, int) else tuple(value)
-    return values[0], values[-1]
-
-
 def _patches(x: Tensor, call: dict[str, Any], n_rows: int) -> Tensor:
-    """What the kernel sees, as a view ``(m, channels, height, width, positions...)``."""
+    """What the kernel sees at each position, ``(m, I, T)``."""
     kernel, padding = call["weight"].shape[2:], call.get("padding", 0)
-    stride, dilation = _pair(call.get("stride", 1)), _pair(call.get("dilation", 1))
+    rank = len(kernel)
+    stride, dilation, sides = (
+        np.broadcast_to(each, rank).tolist()
+        for each in (
+            call.get("stride", 1),
+            call.get("dilation", 1),
+            0 if isinstance(padding, str) else padding,
+        )
+    )
     spans = [step * (size - 1) + 1 for step, size in zip(dilation, kernel, strict=True)]
+    ends = [(side, side) for side in sides]
     if padding == "same":
-        sides = [((span - 1) // 2, span // 2) for span in spans]
-    else:
-        sides = [(side, side) for side in _pair(0 if padding == "valid" else padding)]
-    x = functional.pad(x, (*sides[1], *sides[0]))
-    x = x.unfold(2, spans[0], stride[0]).unfold(3, spans[1], stride[1])
-    x = x[..., :: dilation[0], :: dilation[1]]
-    return x.view(n_rows, -1, *x.shape[1:]).permute(0, 2, 5, 6, 1, 3, 4)
-
-
-def _with_ones(patches: Tensor, n_ones: int) -> Tensor:
-    """Patches as ``(m, I, T)``, with a row of ones for a bias."""
-    flat = patches.flatten(4).flatten(1, 3)
-    return torch.cat([flat, flat.new_ones(len(flat), n_ones, flat.shape[2])], 1)
+        ends = [((span - 1) // 2, span // 2) for span in spans]
+    x = functional.pad(x, [end for pair in reversed(ends) for end in pair])
+    for axis in range(rank):
+        x = x.unfold(2 + axis, spans[axis], stride[axis])[..., :: dilation[axis]]
+    # From (m, rows folded into one, channels, positions..., kernel...).
+    positions, offsets = range(3, 3 + rank), range(3 + rank, 3 + 2 * rank)
+    x = x.unflatten(0, (n_rows, -1)).permute(0, 2, *offsets, 1, *positions)
+    return x.reshape(n_rows, call["weight"][0].numel(), -1)

@@ -1,6 +1,5 @@
 """A network's training recipe as a ``Trainer``, and its fit."""
 
-import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +15,7 @@ from memorable.families.net.recipe import Recipe
 from memorable.families.net.stack import NetStack
 from memorable.families.net.training import Extra, Net, train
 from memorable.fit import Data, Fit, Linearization, Stack, StackPlan, Trainer
+from memorable.modules import duplicate
 from memorable.rows import Rows
 
 # The evidence and training take turns until the precision moves by less than this factor.
@@ -79,7 +79,7 @@ class NetFit(Fit):
 
     def with_state(self, state: dict[str, Tensor], weight: Array) -> "NetFit":
         """The fit with these parameters and buffers, which a stack trained at ``weight``."""
-        module = copy.deepcopy(self.network.module)
+        module = duplicate(self.network.module)
         with torch.no_grad():
             for name, own in (*module.named_parameters(), *module.named_buffers()):
                 own.copy_(state[name])

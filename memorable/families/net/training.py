@@ -20,6 +20,7 @@ from memorable.families.net.network import Network, as_latent, own_dtype, traine
 from memorable.families.net.randomness import NOISE, Stream
 from memorable.families.net.recipe import Recipe, blew_up, device_rows
 from memorable.fit import Data
+from memorable.modules import duplicate, recording
 
 #: An extra term of the summed objective, as a function of the module that is being trained.
 Extra: TypeAlias = Callable[[nn.Module], Tensor]
@@ -160,6 +161,9 @@ class Net(NeuralNet):  # type: ignore[misc]
         names = {id(weight): name for name, weight in self.module_.named_parameters()}
         self.module_.zero_grad()
         self.optimizer_.state.clear()
+        for layer in self.module_.modules():
+            held = layer.__dict__  # weight_norm leaves a weight there, with its graph
+            held.update({k: v.detach() for k, v in held.items() if isinstance(v, Tensor)})
         self.device = "cpu"
         moved = dict(self.module_.to(CPU).eval().named_parameters())
         for group in self.optimizer_.param_groups:  # leaving some devices makes new parameters
@@ -237,6 +241,7 @@ def _initialized(recipe: Recipe, network: Network, module: nn.Module, device: to
     return net
 
 
+@recording()
 def train(
     recipe: Recipe,
     network: Network,
@@ -250,8 +255,7 @@ def train(
     module = recipe.build(seed).to(device)
     net = _initialized(recipe, network, module, device)
     if recipe.n_epochs:
-        with torch.enable_grad():
-            net.train_on(Run(recipe, network, data, device, seed, extra, allowed), data)
+        net.train_on(Run(recipe, network, data, device, seed, extra, allowed), data)
     net.retire()
     if set(trained(module)) != set(network.layout.names):
         raise ValueError(
@@ -262,4 +266,4 @@ def train(
         if recipe.n_epochs:
             raise diverged("some weights are not finite")
         raise ValueError("Some of the module's weights are NaN or infinite.")
-    return net, dataclasses.replace(network, module=copy.deepcopy(module))
+    return net, dataclasses.replace(network, module=duplicate(module))

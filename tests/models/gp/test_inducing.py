@@ -5,10 +5,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.gaussian_process.kernels import RBF
 
 from memorable import UnreliableScoresWarning
-from memorable.families.gp import prior, tuning
+from memorable.families.gp import evidence, prior
 from memorable.families.gp.distinct_rows import DistinctRows
+from memorable.families.gp.elbo import Sites
 from memorable.families.gp.inducing import pivoted_cholesky
 from memorable.families.gp.kernels import NamedKernel
+from memorable.families.gp.search import Search, Start
 from memorable.likelihoods import Gaussian
 from tests.models.gp.helpers import KINDS, fixed_gp, make_data, make_gp
 
@@ -78,15 +80,14 @@ def test_order_and_the_spelling_of_weights_change_nothing(kind):
     ],
 )
 def test_the_gradient_of_the_elbo_matches_differences(kind, kernel, sparse, monkeypatch):
-    monkeypatch.setattr(tuning, "_INNER_SHARE", 0)
+    monkeypatch.setattr(evidence, "_INNER_SHARE", 0)
     X, y = make_data(kind, 30)
     gp = fixed_gp(kind, kernel=kernel, length_scale=[1.0, 2.0]).fit(X, y, np.arange(30) % 3 + 0.5)
     sample = DistinctRows.of(gp._fit.data).sample(30, None, 0.1, 1.0, torch.device("cpu"))
     likelihood = Gaussian(0.3) if kind == "gaussian" else gp._fit.likelihood
-    search = tuning._Search(
-        tuning.Hyperparameters(gp._fit.trainer.whitening.kernel, likelihood), sample, True
-    )
-    points = sample.X[: 2 if kernel == "linear" else 10] if sparse else None
-    evidence, at = tuning._Evidence(search, sample, points), search.vector() + 0.2
-    slopes = [(evidence(at + d)[0] - evidence(at - d)[0]) / 0.02 for d in 0.01 * np.eye(len(at))]
-    assert_allclose(evidence(at)[1], slopes, rtol=5e-3, atol=5e-3)
+    search = Search(Start(gp._fit.trainer.whitening.kernel, likelihood, np.zeros(2)), sample)
+    elbo = evidence.Evidence(search, sample, Sites.guess(likelihood, sample.target, 0.1))
+    elbo.points = sample.X[: 2 if kernel == "linear" else 10] if sparse else None
+    at = elbo.best_vector + 0.2
+    slopes = [(elbo(at + d)[0] - elbo(at - d)[0]) / 0.02 for d in 0.01 * np.eye(len(at))]
+    assert_allclose(elbo(at)[1], slopes, rtol=5e-3, atol=5e-3)

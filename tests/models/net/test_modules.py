@@ -46,7 +46,7 @@ def tokens(wiring, **layers):
     return Wired(wiring, embed=nn.Embedding(7, 4), head=nn.Linear(4, 3), **layers)
 
 
-TABLE, SEQUENCE, IMAGE, TOKENS = (4,), (5, 4), (2, 5, 6), None
+TABLE, SEQUENCE, IMAGE, VOLUME, TOKENS = (4,), (5, 4), (2, 5, 6), (2, 3, 4, 2), None
 # For each: how to make it, its rows, and how many layers get Kronecker factors.
 MODULES = {
     "residual": (table(lambda m, x: m.head(x + m.a(x).relu_())), TABLE, 2),
@@ -83,7 +83,17 @@ MODULES = {
     "dilated": (lambda: image(nn.Conv2d(2, 2, 2, (2, 1), (1, 0), (2, 3))), IMAGE, 2),
     "reflected": (lambda: image(nn.Conv2d(2, 2, 3, 2, 1, padding_mode="reflect")), IMAGE, 2),
     "grouped": (lambda: image(nn.Conv2d(2, 4, 3, groups=2), nn.GroupNorm(2, 4)), IMAGE, 1),
-    "conv1d": (lambda: image(nn.Conv1d(5, 2, 2)), SEQUENCE, 1),
+    "conv1d": (lambda: image(nn.Conv1d(5, 2, 2, padding="same", dilation=3)), SEQUENCE, 2),
+    "conv3d": (lambda: image(nn.Conv3d(2, 2, 2, (1, 2, 1), (1, 0, 2), (2, 1, 1))), VOLUME, 2),
+    "conv1d, rows folded": (
+        lambda: Wired(
+            lambda m, x: m.head(m.a(x.flatten(0, 1)).tanh().reshape(len(x), -1)),
+            a=nn.Conv1d(5, 1, 3, 2, 1),
+            head=nn.Linear(6, 3),
+        ),
+        IMAGE,
+        2,
+    ),
     "embedding": (lambda: tokens(lambda m, x: m.head(m.embed(x).mean(1))), TOKENS, 1),
     "sparse bag": (
         lambda: nn.Sequential(nn.EmbeddingBag(7, 4, sparse=True), nn.Linear(4, 3)),
@@ -126,6 +136,25 @@ def test_every_weight_is_in_the_jacobian(name):
     assert (kron.influence(X, y).diagonal() > 0).all()
     np.testing.assert_array_equal(X, before)
     np.testing.assert_array_equal(model._fit.data.X, before)
+
+
+@pytest.mark.parametrize(("layer", "shape"), [(nn.Conv1d, (2, 6)), (nn.Conv3d, (2, 6, 1, 1))])
+def test_a_convolution_scores_as_the_same_one_in_two_dimensions(layer, shape):
+    (X, y), found = rows(30, (2, 6)), []
+    for make, each in ((layer, shape), (nn.Conv2d, (2, 6, 1))):
+        kernel = (3, 1, 1)[: len(each) - 1]
+        module = seeded(lambda: image(make(2, 3, kernel)))  # noqa: B023
+        model = quick(module, hessian="kron", max_epochs=3).fit(X.reshape(-1, *each), y)
+        assert model.weaker_layers_ == {}
+        found.append(model.influence(X[:4].reshape(-1, *each)))
+    assert_close(*found, 1e-3)
+
+
+def test_layers_with_less_than_two_factors_are_named(monkeypatch):
+    monkeypatch.setattr("memorable.families.net.treatment.WIDEST_FACTOR", 20)
+    model = quick(MODULES["grouped"][0], hessian="kron", max_epochs=1).fit(*data(IMAGE))
+    assert model.weaker_layers_ == {"0": "diagonal", "1": "diagonal", "4": "one factor"}
+    assert model.set_params(hessian="exact").fit(*data(IMAGE)).weaker_layers_ == {}
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

@@ -1,0 +1,47 @@
+"""Which layers of a module an approximate Hessian covers, and how well."""
+
+import re
+
+from torch import nn
+
+from memorable.devices import Array
+from memorable.families.net.network import Layout, Network, trained
+from memorable.families.net.probe import probe_rows
+from memorable.posterior.kronecker import WIDEST_FACTOR
+
+_MATRIX_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def last_layer(network: Network, X: Array) -> Layout:
+    """The parameters of the last Linear or convolution layer that runs and is trained."""
+    layout, module, ran = network.layout, network.working_copy(network.dtype), list[nn.Module]()
+    for layer in module.modules():
+        if isinstance(layer, _MATRIX_LAYERS) and trained(layer):
+            layer.register_forward_hook(lambda layer, *_: ran.append(layer))
+    module(network.inputs(probe_rows(X), network.dtype))
+    own = {id(parameter) for layer in ran[-1:] for parameter in layer.parameters()}
+    names = tuple(name for name, parameter in trained(module).items() if id(parameter) in own)
+    if names and set(names) <= set(layout.others):  # such as one under weight_norm
+        return Layout({}, others=names, vectorized=layout.vectorized)
+    if not layout.matrices:
+        raise ValueError(
+            "hessian='last_layer' needs a Linear or convolution layer with trainable weights, and "
+            "this module has none. Use hessian='kron' or 'exact'."
+        )
+    return Layout(dict([list(layout.matrices.items())[-1]]))
+
+
+def weaker_layers(module: nn.Module, layout: Layout, *, factored: bool) -> dict[str, str]:
+    """The layers that get less than two Kronecker factors, and what they get, in module order."""
+    found = dict.fromkeys(layout.names, "diagonal")
+    for key in layout.matrices if factored else ():
+        weight = module.get_parameter(key[0])
+        sides = (len(weight), weight[0].numel() + len(key) - 1)
+        kept = ("diagonal", "one factor", "")[sum(side <= WIDEST_FACTOR for side in sides)]
+        found |= dict.fromkeys(key, kept)
+    return {_layer_of(name): found[name] for name in trained(module) if found.get(name)}
+
+
+def _layer_of(parameter: str) -> str:
+    """The name of a parameter's layer, or its own if it belongs to the whole module."""
+    return re.sub(r"\.parametrizations\..*|\.[^.]*$", "", parameter)
