@@ -79,6 +79,9 @@ class Fit(ABC):
 
     # What a family may override
 
+    #: Whether it can be linearized. If not, it has at most ``effects``.
+    has_scores: ClassVar[bool] = True
+
     @property
     def quadratic(self) -> bool:
         """Whether the objective is quadratic, so that a Newton step of any length is exact."""
@@ -88,6 +91,20 @@ class Fit(ABC):
     def converged(self) -> bool:
         """Whether training got as far as it was meant to."""
         return True
+
+    def effects(self, X: Rows, along: Tensor | None = None) -> Tensor:
+        """The latent with each training row minus without it, ``(m, n, C)``.
+
+        With ``along`` ``(m, C)``, each query's effects are projected on it: ``(m, n, 1)``.
+        """
+        return self.posterior.effects(X, self.rows, self.scores.steps.to(self.device), along)
+
+    def drift(self, X: Rows) -> Tensor | float:
+        """A further fall ``(m, C)`` in the latent for each unit of weight that is removed.
+
+        It is not 0 where the penalty follows the total weight.
+        """
+        return 0.0
 
     def variance(self, X: Rows) -> Tensor:
         """The latent's variance ``(m, B, B)``."""

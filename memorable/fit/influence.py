@@ -17,12 +17,11 @@ from memorable.rows import Rows
 def influence(fit: Fit, X: Rows, measure: QueryOutput) -> Array:
     """With each row minus without it, ``(m, n)``; ``(m, n, C)`` for a latent of several outputs."""
     fit.warn_if_undefined()
-    latent, steps = fit.latent(X), fit.scores.steps.to(fit.device)
-    posterior, rows = fit.posterior, fit.rows
+    latent = fit.latent(X)
     return _per_query(
         measure,
-        len(steps),
-        lambda part: measure.change(latent[part], posterior.effects(X[part], rows, steps), part),
+        len(fit.weight),
+        lambda part: measure.change(latent[part], fit.effects(X[part]), part),
     )
 
 

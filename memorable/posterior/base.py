@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from memorable.devices import Array, to_tensor
 from memorable.memory import chunks, require_memory
-from memorable.posterior.formulas import block_diagonal, removal_gain
+from memorable.posterior.formulas import block_diagonal, product, removal_gain
 from memorable.rows import Rows
 
 
@@ -40,6 +42,28 @@ class Posterior(ABC):
             parts.append(project(part.flatten(2), directions))
         return torch.cat(parts, 1)
 
+    def summed_effects(self, X: Rows, Z: Rows, steps: Tensor, sizes: Array) -> Tensor:
+        """``effects`` added up over G runs of consecutive rows of these ``sizes``: ``(m, G, C)``.
+
+        Override this where a run can be taken as one step in the weights.
+        """
+        run = to_tensor(np.repeat(np.arange(len(sizes)), sizes), steps.device, None)
+        parts = []
+        for rows in chunks(X.shape[0], steps.numel() // 8):
+            effects = self.effects(X[rows], Z, steps)
+            total = effects.new_zeros(len(effects), len(sizes), effects.shape[2])
+            parts.append(total.index_add_(1, run, effects))
+        return torch.cat(parts)
+
+    def total_effect(self, X: Rows, Z: Rows, steps: Tensor) -> Tensor:
+        """``effects`` added up over all of ``Z``: ``(m, C)``."""
+        return self.summed_effects(X, Z, steps, np.array([len(steps)]))[:, 0]
+
+    def joint_steps(self, Z: Rows, curvature: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """Steps ``(k, B, T)`` whose effects add up to ``remove``'s; and its fall at ``Z``."""
+        fall = self.remove(Z, Z, curvature, residual)[0]
+        return residual + product(curvature, fall.reshape(residual.shape)), fall
+
     def remove(
         self, X: Rows, Z: Rows, curvature: Tensor, residual: Tensor
     ) -> tuple[Tensor, Callable[[], Tensor]]:
@@ -52,9 +76,7 @@ class Posterior(ABC):
         k, size, _ = residual.shape
         n_queries = X.shape[0]
         if not curvature.any():  # H does not change, so effects add up
-            parts = chunks(n_queries, residual.numel() // 8)
-            fall = torch.cat([self.effects(X[rows], Z, residual).sum(1) for rows in parts])
-            return fall, lambda: self.variance(X)
+            return self.total_effect(X, Z, residual), lambda: self.variance(X)
         require_memory(
             8 * 6 * (k * size) ** 2,
             f"Removing {k:,} rows together",

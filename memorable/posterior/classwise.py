@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 from memorable.codec import stored
-from memorable.posterior.base import Posterior, project
+from memorable.posterior.base import project
 from memorable.posterior.features import FeatureMap, Features
 from memorable.posterior.formulas import product, removal_gain
+from memorable.posterior.over_features import OverFeatures
 from memorable.rows import Rows
 
 
 @dataclass(frozen=True)
-class SeparateOutputs(Posterior):
+class SeparateOutputs(OverFeatures):
     """One inverse for each of the B outputs, along the first axis of ``inverse``."""
 
     feature_map: FeatureMap
@@ -44,6 +45,10 @@ class SeparateOutputs(Posterior):
 
     def effects(self, X: Rows, Z: Rows, steps: Tensor, directions: Tensor | None = None) -> Tensor:
         return project((self._cross(X, Z)[..., None] * steps).flatten(2), directions)
+
+    def joint_steps(self, Z: Rows, curvature: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        own = torch.diag_embed(curvature.diagonal(dim1=1, dim2=2))  # all that this H can hold
+        return super().joint_steps(Z, own, residual)
 
     def _cross(self, X: Rows, Z: Rows) -> Tensor:
         """Each output's covariance, ``(m, k, B)``."""
@@ -84,13 +89,16 @@ class Diagonal(SeparateOutputs):
         )
         return ((1 / variance - 1 / without) / curvature).nan_to_num(0, 0, 0).clamp(0, 1)
 
+    def joint_steps(self, Z: Rows, curvature: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        # A diagonal cannot see that rows overlap, so their single effects are added.
+        steps = product(removal_gain(self.variance(Z), curvature), residual)
+        return steps, self.total_effect(Z, Z, steps)
+
     def remove(
         self, X: Rows, Z: Rows, curvature: Tensor, residual: Tensor
     ) -> tuple[Tensor, Callable[[], Tensor]]:
-        # A diagonal cannot see that rows overlap, so their single effects are added.
-        steps = product(removal_gain(self.variance(Z), curvature), residual)
-        pull = self.feature_map(Z).transposed_times(steps.flatten(1))
-        return self.feature_map(X).times(pull * self.inverse.T), lambda: self.variance(X)
+        steps = self.joint_steps(Z, curvature, residual)[0] if curvature.any() else residual
+        return self.total_effect(X, Z, steps), lambda: self.variance(X)
 
     def _sum_over_features(
         self, features: Features, term: Callable[[Tensor, Tensor], Tensor]

@@ -44,6 +44,21 @@ class Diagonalized(Posterior):
         unit = self.cross(X, along, Z, (steps / length).mT)
         return unit[..., 0].mul_(length[:, 0, 0]).mT
 
+    def total_effect(self, X: Rows, Z: Rows, steps: Tensor) -> Tensor:
+        # The sum is one step in the weights, so no pair of rows is visited.
+        pulls: list[Tensor] = []
+        for blocks in self.coordinates(Z, steps.mT):
+            parts = [block.grads[:, 0].T @ block.inputs for block in blocks]
+            pulls = [a.add_(b) for a, b in zip(pulls, parts, strict=True)] if pulls else parts
+        moves = [pull * scale for pull, scale in zip(pulls, self.scales(), strict=True)]
+        falls = [
+            torch.stack(
+                [b.grads @ (b.inputs @ s.T)[:, :, None] for b, s in zip(blocks, moves, strict=True)]
+            ).sum((0, 3))
+            for blocks in self.coordinates(X)
+        ]
+        return torch.cat(falls).double()
+
     def cross(self, X: Rows, left: Tensor | None, Z: Rows, right: Tensor | None) -> Tensor:
         """``covariance`` along directions ``(m, K, C)`` and ``(k, K', C)``: ``(m, K, k, K')``."""
         scales = self.scales()

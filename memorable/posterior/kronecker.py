@@ -6,7 +6,7 @@ Approximate Natural Gradient Descent in a Kronecker-factored Eigenbasis* (NeurIP
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -156,21 +156,3 @@ class Kronecker(Diagonalized):
 
     def scales(self) -> list[Tensor]:
         return self.inverse
-
-    def remove(
-        self, X: Rows, Z: Rows, curvature: Tensor, residual: Tensor
-    ) -> tuple[Tensor, Callable[[], Tensor]]:
-        if curvature.any():
-            return super().remove(X, Z, curvature, residual)
-        # H does not change, so the group is one step in the weights: no pair of rows is visited.
-        steps = [torch.zeros_like(scale) for scale in self.inverse]
-        for blocks in self.coordinates(Z, residual.mT):
-            for step, block, scale in zip(steps, blocks, self.inverse, strict=True):
-                step += scale * (block.grads[:, 0].T @ block.inputs)
-        falls = [
-            torch.stack(
-                [b.grads @ (b.inputs @ s.T)[:, :, None] for b, s in zip(blocks, steps, strict=True)]
-            ).sum((0, 3))
-            for blocks in self.coordinates(X)
-        ]
-        return torch.cat(falls).double(), lambda: self.variance(X)

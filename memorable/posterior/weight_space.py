@@ -13,9 +13,10 @@ from torch import Tensor
 
 from memorable.codec import stored
 from memorable.memory import chunks
-from memorable.posterior.base import Posterior, project
+from memorable.posterior.base import project
 from memorable.posterior.features import FeatureMap, Features
 from memorable.posterior.formulas import removal_gain
+from memorable.posterior.over_features import OverFeatures
 from memorable.rows import Rows
 
 
@@ -55,7 +56,7 @@ def variances(features: Features, inverse: Tensor) -> Tensor:
 
 @stored("posterior.weight_space")
 @dataclass(frozen=True)
-class WeightSpace(Posterior):
+class WeightSpace(OverFeatures):
     """``inv(H)`` held whole, ``(R d, R d)``, with the contrasts ``Q``."""
 
     feature_map: FeatureMap
@@ -95,15 +96,14 @@ class WeightSpace(Posterior):
     def remove(
         self, X: Rows, Z: Rows, curvature: Tensor, residual: Tensor
     ) -> tuple[Tensor, Callable[[], Tensor]]:
-        if max(residual.shape[0] * residual.shape[1], X.shape[0] // 8) <= len(self.inverse):
+        few = max(residual.shape[0] * residual.shape[1], X.shape[0] // 8) <= len(self.inverse)
+        if few or not curvature.any():
             return super().remove(X, Z, curvature, residual)
         # With many rows or queries for the weights, the group is cheaper as one block of weights.
         group, contrasts = self.feature_map(Z), self.contrasts
         rank, d = contrasts.shape[1], group.shape[1]
-        inverse = self.inverse
-        if curvature.any():
-            share = hessian(group, contrasts.T @ curvature @ contrasts)
-            inverse = inverse @ removal_gain(inverse, share)
+        share = hessian(group, contrasts.T @ curvature @ contrasts)
+        inverse = self.inverse @ removal_gain(self.inverse, share)
         pull = group.transposed_times((contrasts.T @ residual).flatten(1))
         step = inverse @ pull.reshape(d, rank, -1).transpose(0, 1).flatten(0, 1)
         change = torch.einsum("br,rdt->dbt", contrasts, step.reshape(rank, d, -1)).flatten(1)
@@ -111,7 +111,6 @@ class WeightSpace(Posterior):
         return self.feature_map(X).times(change), lambda: without.variance(X)
 
     def solve(self, vectors: Tensor) -> Tensor:
-        """``inv(H)`` times gradients ``(m, B, d)`` in the weights of each output."""
         reduced = self.contrasts.T @ vectors
         return self.contrasts @ (reduced.flatten(1) @ self.inverse).reshape(reduced.shape)
 

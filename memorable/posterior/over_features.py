@@ -1,0 +1,40 @@
+"""What the posteriors share whose model is linear in features: a sum of rows is one solve."""
+
+from abc import abstractmethod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from memorable.devices import Array
+from memorable.memory import chunks
+from memorable.posterior.base import Posterior
+from memorable.posterior.features import FeatureMap
+from memorable.rows import Rows
+
+
+class OverFeatures(Posterior):
+    """Each output has one weight for each of the d features."""
+
+    feature_map: FeatureMap
+
+    @abstractmethod
+    def solve(self, vectors: Tensor) -> Tensor:
+        """``inv(H)`` times gradients ``(m, B, d)`` in the weights of each output."""
+
+    def weight_steps(self, Z: Rows, steps: Tensor, sizes: Array) -> Tensor:
+        """The change of the weights ``(G, C, d)`` behind ``summed_effects``."""
+        pulls, (_, size, n_targets) = [], steps.shape
+        for stop, count in zip(np.cumsum(sizes).tolist(), sizes.tolist(), strict=True):
+            run = slice(stop - count, stop)
+            pulls.append(self.feature_map(Z[run]).transposed_times(steps[run].flatten(1)).T)
+        solved = self.solve(torch.stack(pulls).reshape(len(sizes) * n_targets, size, -1))
+        return solved.reshape(len(sizes), size * n_targets, -1)
+
+    def summed_effects(self, X: Rows, Z: Rows, steps: Tensor, sizes: Array) -> Tensor:
+        features, starts, parts = self.feature_map(X), np.r_[0, np.cumsum(sizes)], []
+        for runs in chunks(len(sizes), steps[0].numel() * features.shape[1]):
+            rows = slice(starts[runs.start], starts[runs.stop])
+            change = self.weight_steps(Z[rows], steps[rows], sizes[runs])
+            parts.append(features.times(change.flatten(0, 1).T).reshape(-1, *change.shape[:2]))
+        return torch.cat(parts, 1)
