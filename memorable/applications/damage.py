@@ -18,7 +18,7 @@ from memorable.estimators.clones import fit_clone
 from memorable.estimators.unwrap import Subject, final_model, is_fitted, unwrap
 from memorable.fit import CRITERIA
 from memorable.ranking import top_rows
-from memorable.rows import count_rows
+from memorable.rows import count_rows, in_row_order
 from memorable.validation import check_flag, check_number, check_option, check_sample_weight
 
 if TYPE_CHECKING:
@@ -62,8 +62,8 @@ def memory_damage(
         The rows to score on.
     criteria : str, list of str or dict, default=None
         Criteria of ``memorability``, or a dict from names to scores of your own, one per training
-        row. By default ``"residual"``, ``"leverage"`` and, unless the likelihood is Gaussian,
-        ``"lambda"``.
+        row; a pandas Series is matched by its index. By default ``"residual"``, ``"leverage"``
+        and, unless the likelihood is Gaussian, ``"lambda"``.
     fractions : list of float, default=(0.05, 0.1, 0.2, 0.4)
         The shares of the rows to remove, each under 1. Rows of weight 0 do not count. 0 is added.
     orders : str or list of str, default=("most", "least")
@@ -210,7 +210,7 @@ def _criteria(criteria: Any, model: MemorableModel) -> dict[str, Array | None]:
         return dict.fromkeys(_listed(criteria))
     if "random" in criteria:
         raise ValueError("The name 'random' is taken by the baseline; rename that criterion.")
-    return {name: np.asarray(scores, dtype=float) for name, scores in criteria.items()}
+    return dict(criteria)
 
 
 def _shares(fractions: Any) -> list[float]:
@@ -228,6 +228,8 @@ def _rankings(
     for name, given in criteria.items():
         if given is not None and n_rows is None:
             raise ValueError("Scores of your own need X, when a sampler has dropped rows.")
+        if given is not None:
+            given = np.asarray(in_row_order(given, subject.index, f"criteria[{name!r}]"), float)
         if given is not None and given.shape != (n_rows,):
             raise ValueError(f"criteria[{name!r}] has shape {given.shape}, not ({n_rows},).")
         scores = subject.model.memorability(name) if given is None else given[subject.positions]

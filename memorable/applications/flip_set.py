@@ -154,7 +154,8 @@ def find_flip_set(
     if candidates is not None:
         if subject.n_given is None:
             raise ValueError("candidates need X, when a sampler has dropped rows.")
-        free = free[np.isin(subject.positions[free], select_rows(candidates, subject.n_given))]
+        allowed = select_rows(candidates, subject.n_given, subject.index, "candidates")
+        free = free[np.isin(subject.positions[free], allowed)]
     seeds = generator.randint(2**30, size=(n_repeats - 1) * fit.trainer.stochastic).tolist()
 
     with tqdm(desc="Searching", unit=" refits", delay=2, leave=False) as progress:

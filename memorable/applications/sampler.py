@@ -111,7 +111,7 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         y : array-like of shape (n_rows,) or (n_rows, n_targets)
             Labels or targets.
         sample_weight : array-like of shape (n_rows,), default=None
-            Non-negative weights for the model.
+            Non-negative weights for the model. A frozen model keeps those that it was fitted with.
 
         Returns
         -------
@@ -133,7 +133,10 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         chance, selected = self._select(subject, self.scores_, generator)
         kept = np.flatnonzero(selected if self.action == "keep" else ~selected)
         self._check_kept(subject, kept)
-        weight = check_sample_weight(sample_weight, len(chance))[kept]
+        weight = check_sample_weight(sample_weight, len(chance))
+        if frozen:
+            weight = _frozen_weights(subject, None if sample_weight is None else weight)
+        weight = weight[kept]
         self.sample_indices_ = kept
         self.sample_weight_ = weight / chance[kept] if self.action == "keep" else weight
         return self
@@ -154,6 +157,20 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         X, y = indexable(X, y)
         kept = self.fit(X, y, sample_weight).sample_indices_
         return _safe_indexing(X, kept), _safe_indexing(y, kept)
+
+    def get_metadata_routing(self) -> Any:
+        """Return the metadata requests, in which ``fit_resample`` follows ``set_fit_request``.
+
+        Returns
+        -------
+        routing : MetadataRequest
+            As in scikit-learn.
+        """
+        routing = super().get_metadata_routing()
+        resample = getattr(routing, "fit_resample", None)  # importing imbalanced-learn adds it
+        if resample is not None and resample.requests.get("sample_weight") is None:
+            resample.add_request(param="sample_weight", alias=routing.fit.requests["sample_weight"])
+        return routing
 
     def _check_params(self) -> None:
         model = final_model(self.estimator)
@@ -206,6 +223,19 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         tags.input_tags, tags.target_tags = map(copy.copy, (inner.input_tags, inner.target_tags))
         tags.target_tags.required = True
         return tags
+
+
+def _frozen_weights(subject: Subject, given: Array | None) -> Array:
+    """The sample weights that a frozen model was fitted with, unless it had none."""
+    own = subject.fit.data.sample_weight
+    if given is None:
+        return own
+    if (own != 1).any() and not np.allclose(given[own > 0], own[own > 0], rtol=1e-9, atol=0):
+        raise ValueError(
+            "sample_weight differs from the weights that the frozen model was fitted with. Leave "
+            "it out to keep those."
+        )
+    return given
 
 
 def _chances(scores: Array, k: int) -> Array:

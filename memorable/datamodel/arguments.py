@@ -9,7 +9,7 @@ from sklearn.utils import _safe_indexing, indexable
 
 from memorable.datamodel.subsets import Stream, uniforms
 from memorable.devices import Array
-from memorable.rows import count_rows
+from memorable.rows import count_rows, in_row_order, row_index
 from memorable.validation import check_no_missing_targets, check_sample_weight, encode_labels
 
 #: Without ``X_query``, at most this many training rows are queries.
@@ -64,6 +64,8 @@ class Problem:
             check_no_missing_targets(y_query)
         elif y_query is not None:
             raise ValueError("y_query needs X_query; the default queries carry their own y.")
+        index = row_index(y) if row_index(X) is None else row_index(X)  # a Pipeline keeps y's
+        candidates = in_row_order(candidates, index, "candidates")
         return cls(X, y, sample_weight, _check_candidates(candidates, n_rows), X_query, y_query)
 
     def check_query_targets(self, output: str, classifies: bool) -> None:

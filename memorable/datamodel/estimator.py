@@ -349,8 +349,7 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         settings.require_memory(columns.n_asked, len(columns.own), len(problem.candidates))
         folder = None
         if self.checkpoint is not None:
-            folder = Path(self.checkpoint).expanduser() / f"{key}-{seed}"
-            prepare_folder(folder)
+            folder = prepare_folder(Path(self.checkpoint).expanduser() / f"{key}-{seed}")
 
         if earlier is None:
             first = seeds(seed, Stream.FULL_FIT, 0, 1)[0]

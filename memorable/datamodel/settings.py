@@ -14,6 +14,7 @@ from memorable.datamodel.running.draws import BLOCK
 from memorable.datamodel.running.learners import can_freeze
 from memorable.datamodel.storage.fingerprint import fingerprint
 from memorable.estimators.base import MemorableModel
+from memorable.estimators.clones import check_retrainable
 from memorable.estimators.staged import input_form
 from memorable.fit.outputs import resolve_output
 from memorable.memory import require_memory
@@ -98,6 +99,7 @@ def _check_estimator(model: Any) -> None:
     known = hasattr(model, "__sklearn_tags__") and not isinstance(model, type)
     if not known or not (is_classifier(model) or is_regressor(model)):
         raise ValueError(f"estimator must be a classifier or a regressor; got {model!r}.")
+    check_retrainable(model)
     if get_tags(model).input_tags.pairwise:
         raise ValueError("estimator takes a precomputed kernel, whose rows cannot be removed.")
     scores = hasattr(model, "predict_proba") or hasattr(model, "decision_function")

@@ -1,5 +1,6 @@
 """What the linear estimators share."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -78,6 +79,16 @@ class LinearModel(MemorableModel):
         self.intercept_: Any = float(fit.intercept[0]) if flat else fit.intercept
         if hasattr(self, "max_iter"):
             self.n_iter_ = fit.solution.n_steps
+        if (free := fit.unidentified).any():
+            names = getattr(self, "feature_names_in_", np.arange(len(free)))[free].tolist()
+            warnings.warn(
+                f"With no penalty, the data do not determine the coefficients of columns "
+                f"{names[:10]}{' and others' * (len(names) > 10)}: they are constant or collinear, "
+                "or outnumber the rows. coef_ is the solution of least norm, so do not read "
+                "those values, or their dfbeta, one by one. Drop columns, or add a penalty.",
+                UserWarning,
+                stacklevel=4,
+            )
 
 
 def best_of(name: str, grid: Array, losses: Array) -> float:

@@ -23,6 +23,11 @@ def is_sampler(step: Any) -> bool:
     return hasattr(step, "fit_resample")
 
 
+def is_search(estimator: Any) -> bool:
+    """Whether this chooses among settings of its ``estimator``, as ``GridSearchCV`` does."""
+    return hasattr(estimator, "refit") and hasattr(estimator, "estimator")
+
+
 def transform(steps: list[Any], X: Any) -> Any:
     """Queries as the estimator after these fitted steps sees them."""
     for step in steps:

@@ -1,7 +1,7 @@
 """The model that a job works on, found inside whatever the user passed."""
 
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -13,14 +13,17 @@ from memorable.devices import Array
 from memorable.estimators.base import MemorableModel
 from memorable.estimators.clones import fit_clone
 from memorable.estimators.delegation import inner
-from memorable.estimators.pipelines import is_sampler, last_step, leading_steps, transform
+from memorable.estimators.pipelines import (
+    is_sampler,
+    is_search,
+    last_step,
+    leading_steps,
+    transform,
+)
+from memorable.estimators.same_rows import same_rows
 from memorable.fit import Fit
 from memorable.fit.diagnostics import as_table
-from memorable.memory import chunks
-from memorable.rows import Matrix, Rows, count_rows, row_index
-
-# Transforming the training rows again may round differently, in float32 too.
-_SAME_ROWS = 1e-4
+from memorable.rows import Rows, count_rows, row_index
 
 
 @dataclass(frozen=True)
@@ -114,12 +117,7 @@ class Subject:
         return given.size == own.size and bool((given.reshape(own.shape) == own).all())
 
     def _has_rows(self, X: Any) -> bool:
-        given, own = cast(Matrix, (self.rows(X), self.fit.rows))
-        for part in chunks(own.shape[0], own.size // own.shape[0]):
-            ours, theirs = 1.0 * own[part], 1.0 * given[self.positions[part]]
-            if abs(ours - theirs).max() > _SAME_ROWS * (ours.max() - ours.min()):
-                return False
-        return True
+        return same_rows(self.fit.rows, self.rows(X), self.positions, transformed=bool(self.steps))
 
 
 def unwrap(estimator: Any, X: Any = None, y: Any = None, weight: Any = None) -> Subject:
@@ -178,7 +176,7 @@ def _take_apart(estimator: Any) -> tuple[list[Any], Any]:
         wrapped = model.estimator
     elif hasattr(model, "predict_subset"):  # a LocalDatamodel
         wrapped = inner(model)
-    elif hasattr(model, "refit") and hasattr(model, "estimator"):
+    elif is_search(model):
         if not model.refit:
             raise ValueError("A search needs refit=True, or it keeps no model to look at.")
         wrapped = getattr(model, "best_estimator_", model.estimator)

@@ -39,6 +39,15 @@ class Data:
             return np.asarray(self.classes[self.codes])
         return self.target[:, 0] if self.target.shape[1] == 1 else self.target
 
+    @property
+    def sample_weight(self) -> Array:
+        """``weight`` without the class weights; 0 for a class of weight 0."""
+        if self.class_weight is None:
+            return self.weight
+        return np.asarray(
+            self.weight / np.where(self.class_weight > 0, self.class_weight, 1)[self.codes]
+        )
+
     def borrowed(self) -> "Data":
         """The same data, able to tell whether its owner has changed ``X`` since."""
         return replace(self, checksum=_checksum(self.X))

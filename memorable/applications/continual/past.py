@@ -352,4 +352,7 @@ class MemorablePast(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mis
         return hasattr(self, "_state")
 
     def __sklearn_tags__(self) -> Any:
-        return adopt_tags(super().__sklearn_tags__(), self.estimator)
+        tags = adopt_tags(super().__sklearn_tags__(), self.estimator)
+        if self.__sklearn_is_fitted__():  # the parameters may have changed since
+            tags.estimator_type = "classifier" if hasattr(self, "classes_") else "regressor"
+        return tags

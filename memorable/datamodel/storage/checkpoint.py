@@ -6,11 +6,13 @@ own folder and name), ``probe`` (a few outputs of the full model) and ``values``
 draw). The archive's checksums reveal damage.
 """
 
+import errno
 import os
 import re
 import time
 import uuid
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -25,17 +27,32 @@ FORMAT_VERSION = 1
 _SOONEST_SECONDS, _LATEST_SECONDS = 1.0, 60.0
 _MOST_WAITING_BYTES = 2**26
 _PROBED_OUTPUTS = 64
+# A model has changed if an output moves by this share of their spread, and this of its own size.
+_DRIFT, _ROUNDING = 1e-3, 1e-13
 
 
-def prepare_folder(folder: Path) -> None:
-    """Make the folder, or raise a ``ValueError`` if results could not be kept there."""
+def prepare_folder(folder: Path) -> Path | None:
+    """Make the folder. If the disk is full, warn, and give ``None`` unless it exists."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         trial = folder / f"{uuid.uuid4().hex}.partial"
         trial.touch()
         trial.unlink()
     except OSError as error:
-        raise ValueError(f"checkpoint must name a folder that can be written: {error}") from error
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            message = f"checkpoint must name a folder that can be written: {error}"
+            raise ValueError(message) from error
+        _warn_unwritten(folder, error)
+    return folder if folder.is_dir() else None
+
+
+def _warn_unwritten(folder: Path, error: OSError) -> None:
+    warnings.warn(
+        f"Finished subsets cannot be written to the checkpoint {folder} ({error}). The run goes "
+        "on in memory; if it is interrupted, those subsets will be trained again.",
+        UserWarning,
+        stacklevel=3,
+    )
 
 
 class Checkpoint:
@@ -43,11 +60,11 @@ class Checkpoint:
 
     def __init__(self, folder: Path, stream: Stream, full_outputs: Array) -> None:
         self.folder, self.prefix = folder, stream.name.lower()
-        self.probe = full_outputs.ravel()[:_PROBED_OUTPUTS]
+        self.probe, self._width = full_outputs.ravel()[:_PROBED_OUTPUTS], full_outputs.shape[1]
         self._waiting: list[Array] = []
         self._start = self._stop = 0
         self._began = self._written = time.monotonic()
-        self._drift_reported = False
+        self._drift_reported = self._failure_reported = False
 
     def spans(self) -> list[tuple[int, int]]:
         """The draws that each file claims to hold, in order."""
@@ -113,8 +130,13 @@ class Checkpoint:
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
+        except OSError as error:
+            if not self._failure_reported:
+                _warn_unwritten(self.folder, error)
+            self._failure_reported = True
         finally:
-            partial.unlink(missing_ok=True)
+            with suppress(OSError):
+                partial.unlink()
         self._written = time.monotonic()
 
     def _path(self, start: int, stop: int) -> Path:
@@ -125,12 +147,17 @@ class Checkpoint:
 
     def _check_drift(self, probe: Array) -> None:
         """Notice what a key cannot see, such as a library whose defaults have changed."""
-        gap = np.abs(probe - self.probe).max()
-        if gap > 1e-3 * np.abs(probe).max() and not self._drift_reported:
+        gap, drifted = np.abs(probe - self.probe), False
+        for column in range(min(self._width, len(probe))):  # each output has a scale of its own
+            values = probe[column :: self._width]
+            spread = np.median(np.abs(values - np.median(values)))
+            allowed = _DRIFT * spread + _ROUNDING * np.abs(values)
+            drifted |= (gap[column :: self._width] > allowed).any()
+        if drifted and not self._drift_reported:
             self._drift_reported = True
             warnings.warn(
-                f"The model fitted on all rows differs, by up to {gap:.3g}, from the one that "
-                f"wrote {self.folder}. Unless its training is random, a library or a function "
+                f"The model fitted on all rows differs, by up to {gap.max():.3g}, from the one "
+                f"that wrote {self.folder}. Unless its training is random, a library or a function "
                 "that it calls has changed: then delete that folder and fit again.",
                 UnreliableScoresWarning,
                 stacklevel=2,

@@ -52,7 +52,7 @@ class Prior:
 
 def choose_prior(gp: Any, data: Data, likelihood: Likelihood, device: torch.device) -> Prior:
     """Settle the prior for the ``MemorableGP`` ``gp``, whose parameters have been checked."""
-    rows, given = DistinctRows.of(data), _given_points(gp.inducing_points, data.X)
+    rows, given = DistinctRows.of(data), _given_points(gp.inducing_points, data)
     n_outputs = data.target.shape[1]
     m = (
         _n_points(gp.n_inducing, len(rows.X), likelihood, n_outputs)
@@ -93,12 +93,13 @@ def _auto(value: Any) -> bool:
     return isinstance(value, str) and value == "auto"
 
 
-def _given_points(points: Any, X: Array) -> Array | None:
+def _given_points(points: Any, data: Data) -> Array | None:
     if points is None:
         return None
+    X = data.X
     try:
         if np.ndim(points) == 1:
-            points = X[select_rows(points, len(X))]
+            points = X[select_rows(points, len(X), data.index, "inducing_points")]
         given: Array = check_array(points, dtype=np.float64, order="C", copy=True)
     except (ValueError, TypeError) as error:
         raise ValueError(

@@ -4,35 +4,44 @@
 - Collinear or nearly collinear columns are whitened by an SVD, and their null space is dropped
   in the original units, which gives the minimum-norm fit.
 - With more features than rows, the coordinates are those of the span of the rows. That is the
-  function-space form: sizes depend on n, not on d.
+  function-space form: sizes depend on n, not on d. Huge columns are kept out of that span.
 """
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from scipy import sparse
 from scipy.linalg.lapack import dpstrf
 from torch import Tensor
 
-from memorable.devices import to_numpy, to_tensor
+from memorable.devices import Array, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning
-from memorable.families.linear.design import Design, centred_products, raw_features
+from memorable.families.linear.design import SPARSE_DENSITY, Design, centred_products, raw_features
+from memorable.families.linear.split_design import SplitDesign, reduced
 from memorable.posterior.inversion import ACCURATE, EPSILON, try_inverse
 from memorable.rows import Matrix
 
-# Sparse rows under this density are left uncentred, so that they can stay sparse.
-_SPARSE_DENSITY = 0.05
 _CENTRING_ROWS = 2048
+# A column is huge if its sum of squares is this many times that of a whole table of small columns,
+# and this many times the penalty.
+_DWARFS, _UNPENALISED, _MOST_HUGE = 100, 1e4, 2000
+# Sparse rows are centred only in columns whose mean is this share of their root mean square.
+_NEARLY_CONSTANT = 0.95
 
 
 def centred_design(X: Matrix, weight: Tensor, intercept: bool, *, stay_sparse: bool) -> Design:
     """Centring alone."""
     d = X.shape[1]
     mean = weight.new_zeros(d)
-    if intercept and not (stay_sparse and sparse.issparse(X)):
+    if intercept:
         mean = raw_features(X, weight.device).transposed_times(weight[:, None])[:, 0] / weight.sum()
+    if intercept and stay_sparse and sparse.issparse(X):
+        # Such a column is nearly full already, and would be confused with the intercept.
+        squares = to_tensor(to_numpy(weight / weight.sum()) @ X.astype(float).power(2), mean.device)
+        mean = torch.where(mean.abs() > _NEARLY_CONSTANT * squares.sqrt(), mean, 0.0)
     return Design(mean, intercept, _with_intercept(weight.new_ones(d), intercept))
 
 
@@ -57,27 +66,58 @@ def accurate_moments(
     X: Matrix, weight: Tensor, target: Tensor, penalty: float, intercept: bool
 ) -> Moments:
     """Moments in the cheapest coordinates that are accurate at this penalty."""
+    if X.shape[1] + intercept < int((weight > 0).sum()) or X.shape[1] == 1:
+        return _by_columns(X, weight, target, penalty, intercept)
+    centred = centred_design(X, weight, intercept, stay_sparse=False)
+    huge = _huge_columns(X, weight, penalty)
+    if not huge.any():
+        design = _span(X, weight, penalty, centred)
+        return Moments.of(design if len(design.norms) else centred, X, weight, target)
+    others = X[:, ~huge]
+    mean = centred.mean[to_tensor(~huge, weight.device, None)]
+    rest = _span(others, weight, penalty, Design(mean, False, torch.ones_like(mean)))
+    inner = _by_columns(reduced(X, huge, rest), weight, target, penalty, intercept)
+    shared = centred.mean, intercept, inner.design.norms
+    design = SplitDesign(*shared, anchors=rest.anchors, huge=huge, rest=rest, inner=inner.design)
+    return replace(inner, design=design)
+
+
+def _by_columns(
+    X: Matrix, weight: Tensor, target: Tensor, penalty: float, intercept: bool
+) -> Moments:
+    # The intercept absorbs any centre, so the mean of a sample of the rows saves a pass.
     n, d = X.shape
-    if d + intercept >= int((weight > 0).sum()) and d > 1:
-        design = centred_design(X, weight, intercept, stay_sparse=False)
-        if sparse.issparse(X):
-            design = _sparse_row_space(X, weight, penalty, design)
-        else:
-            design = _row_space(X, weight, design)
-    else:
-        # The intercept absorbs any centre, so the mean of a sample of the rows saves a pass.
-        thin = sparse.issparse(X) and X.nnz < _SPARSE_DENSITY * n * d
-        every = max(1, n // _CENTRING_ROWS)
-        every = every if weight[::every].any() else 1
-        design = centred_design(X[::every], weight[::every], intercept, stay_sparse=thin)
-        moments = Moments.of(design, X, weight, target)
-        if try_inverse(moments.gram + torch.diag(penalty * design.norms))[1] < ACCURATE:
-            return moments
-        design = centred_design(X, weight, intercept, stay_sparse=False)
-        design = _whitened(X, weight, penalty, design)
-    if not len(design.norms):  # X is all zeros, and there is no intercept
-        design = centred_design(X, weight, intercept, stay_sparse=False)
-    return Moments.of(design, X, weight, target)
+    thin = sparse.issparse(X) and X.nnz < SPARSE_DENSITY * n * d
+    every = max(1, n // _CENTRING_ROWS)
+    every = every if weight[::every].any() else 1
+    design = centred_design(X[::every], weight[::every], intercept, stay_sparse=thin)
+    moments = Moments.of(design, X, weight, target)
+    if try_inverse(moments.gram + torch.diag(penalty * design.norms))[1] < ACCURATE:
+        return moments
+    centred = centred_design(X, weight, intercept, stay_sparse=False)
+    design = _whitened(X, weight, penalty, centred)
+    # There are no features if X is all zeros and there is no intercept.
+    return Moments.of(design if len(design.norms) else centred, X, weight, target)
+
+
+def _huge_columns(X: Matrix, weight: Tensor, penalty: float) -> Array:
+    """The columns whose rounding error, once mixed with the others, would matter."""
+    with np.errstate(over="ignore"):
+        squares = to_numpy(weight) @ (
+            X.astype(float).power(2) if sparse.issparse(X) else np.square(X, dtype=float)
+        )
+    _require_finite(to_tensor(squares, weight.device))
+    used = squares[squares > 0]
+    small = len(used) * np.quantile(used, 0.1) if len(used) else 0.0
+    huge: Array = squares > max(_DWARFS * small, _UNPENALISED * penalty)
+    # So many would span the rows by themselves, and cost their cube.
+    return huge & (huge.sum() <= max(X.shape[0], _MOST_HUGE))
+
+
+def _span(X: Matrix, weight: Tensor, penalty: float, centred: Design) -> Design:
+    if sparse.issparse(X):
+        return _sparse_row_space(X, weight, penalty, centred)
+    return _row_space(X, weight, centred)
 
 
 def _require_finite(squares: Tensor) -> None:

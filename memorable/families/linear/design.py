@@ -14,6 +14,9 @@ from memorable.posterior.features import FeatureMap, Features
 from memorable.posterior.sparse_features import SparseFeatures
 from memorable.rows import Matrix
 
+#: Sparse rows under this density stay sparse, and so are centred in few columns at most.
+SPARSE_DENSITY = 0.05
+
 
 @stored("linear.design")
 @dataclass(frozen=True)
@@ -34,9 +37,14 @@ class Design(FeatureMap):
 
     def __call__(self, X: Matrix) -> Features:
         device = self.mean.device
-        if sparse.issparse(X) and self.basis is None and not self.mean.any():
-            ones = [np.ones((X.shape[0], 1))] if self.intercept else []
-            return SparseFeatures(sparse.hstack([X, *ones], "csr", np.float64), device)
+        most_centred = SPARSE_DENSITY * len(self.mean)
+        if sparse.issparse(X) and self.basis is None and self.mean.count_nonzero() <= most_centred:
+            ones = sparse.csr_array(np.ones((X.shape[0], 1)))
+            if self.mean.any():
+                X = sparse.csr_array(X) - ones @ sparse.csr_array(to_numpy(self.mean)[None])
+            return SparseFeatures(
+                sparse.hstack([X, ones][: 1 + self.intercept], "csr", np.float64), device
+            )
         return Features((X.shape[0], len(self.norms)), device, lambda rows: self._read(X[rows]))
 
     def coefficients(self, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -27,6 +27,8 @@ from memorable.rows import Matrix
 
 # The relative error of inv(H) past which a fit warns.
 _TOLERABLE_ERROR = 1e-4
+# A coefficient is determined if less than this share of its direction lies outside the rows' span.
+_IDENTIFIED = 1e-12
 
 
 @stored("linear.trainer")
@@ -167,6 +169,14 @@ class LinearFit(Fit):
     @property
     def converged(self) -> bool:
         return self.optimum is None or self.optimum.status != "max_iter"
+
+    @property
+    def unidentified(self) -> Array:
+        """Which coefficients could be changed at no cost, ``(d,)``."""
+        design, d = self.solution.design, self.coef.shape[1]
+        if self.trainer.delta > 0 or len(design.norms) - design.intercept == d:
+            return np.zeros(d, dtype=bool)
+        return to_numpy(design.omitted_by_coefficient()[1:] > _IDENTIFIED)
 
     def latent(self, X: Matrix) -> Tensor:
         coef, intercept = (to_tensor(each, self.device) for each in (self.coef, self.intercept))
