@@ -111,7 +111,7 @@ def _huge_columns(X: Matrix, weight: Tensor, penalty: float) -> Array:
     small = len(used) * np.quantile(used, 0.1) if len(used) else 0.0
     huge: Array = squares > max(_DWARFS * small, _UNPENALISED * penalty)
     # So many would span the rows by themselves, and cost their cube.
-    return huge & (huge.sum() <= max(X.shape[0], _MOST_HUGE))
+    return huge if huge.sum() <= max(X.shape[0], _MOST_HUGE) else np.zeros_like(huge)
 
 
 def _span(X: Matrix, weight: Tensor, penalty: float, centred: Design) -> Design:

@@ -58,14 +58,16 @@ def test_removing_a_weight_of_two_removes_both_copies(family, target):
 @pytest.mark.parametrize("scales", [1, [1e5, 1, 1e-4, 1, 1, 1, 1, 1]])
 def test_collinear_columns_without_a_penalty_give_the_minimum_norm_fit(scales, container):
     full = np.c_[X, one_hot, np.full(60, 0.1)]
-    model = MemorableRidge(0).fit(container(full * scales), y)
+    with pytest.warns(UserWarning, match=r"columns \[3, 4, 5, 6, 7\]"):
+        model = MemorableRidge(0).fit(container(full * scales), y)
     expected = np.linalg.pinv(full - full.mean(0), rcond=1e-10) @ y
     assert_allclose(model.coef_ * scales, expected, atol=1e-9)
     assert_allclose(model.leverage_.sum(), 7)
 
 
 def test_collinear_logistic_columns_sum_their_leverage_to_the_rank():
-    model = MemorableLogistic(np.inf).fit(np.c_[X, one_hot], labels)
+    with pytest.warns(UserWarning, match=r"columns \[3, 4, 5, 6\]"):
+        model = MemorableLogistic(np.inf).fit(np.c_[X, one_hot], labels)
     reduced = MemorableLogistic(np.inf).fit(np.c_[X, one_hot[:, 1:]], labels)
     assert_allclose(model.leverage_, reduced.leverage_, atol=1e-8)
     assert_allclose(model.leverage_.sum(), 7)
