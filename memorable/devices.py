@@ -9,7 +9,7 @@ import re
 import threading
 import warnings
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
 
-from memorable.modules import duplicate
+from memorable.modules import duplicate, recording
 
 Array: TypeAlias = NDArray[Any]
 
@@ -91,6 +91,13 @@ def to_tensor(
     if not (array.flags.writeable and array.dtype.isnative) or min(array.strides, default=0) < 0:
         array = array.astype(array.dtype.newbyteorder("="))
     return torch.from_numpy(array).to(device=device, dtype=dtype)
+
+
+@lru_cache(maxsize=64)
+def constant(values: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A few numbers that stay on the device, as copying them there would wait for it each time."""
+    with recording():
+        return torch.tensor(values, device=device, dtype=dtype)
 
 
 def to_numpy(tensor: Tensor) -> Array:

@@ -147,6 +147,12 @@ class Softmax(Categorical):
         contrasts = ((row < rank) - rank * (row == rank)) / np.sqrt(rank * (rank + 1))
         return np.eye(n_outputs)[:, seen] @ contrasts, np.where(seen, 0, MASKED_LATENT)
 
+    def rough_residual(self, latent: Tensor, target: Tensor) -> Tensor:
+        if latent.ndim < 3:
+            return super().rough_residual(latent, target)
+        # Over a short last axis, softmax is far slower.
+        return latent.mT.softmax(-2).neg_().add_(target.mT).mT
+
     def loss_and_residual(self, latent: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         # Unlike torch's softmax, these steps stay fast whichever axis is last in memory.
         shifted = latent - latent.amax(-1, keepdim=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from memorable.codec import stored
-from memorable.devices import Array
+from memorable.devices import Array, constant
 from memorable.likelihoods.base import Expectations, Likelihood
 
 
@@ -26,7 +26,10 @@ class Gaussian(Likelihood):
         return self.noise
 
     def _precision(self, latent: Tensor) -> Tensor:
-        return latent.new_tensor(self.noise).reciprocal().expand(latent.shape[-1])
+        if isinstance(self.noise, tuple):
+            noise = constant(self.noise, latent.device, latent.dtype)
+            return noise.reciprocal().expand(latent.shape[-1])
+        return latent.new_full(latent.shape[-1:], 1 / self.noise)
 
     def loss(self, latent: Tensor, target: Tensor) -> Tensor:
         normalizer = (2 * math.pi / self._precision(latent)).log().sum()

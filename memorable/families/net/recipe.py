@@ -15,6 +15,7 @@ from memorable.families.net.batches import Batches
 from memorable.families.net.mlp import MLP
 from memorable.families.net.network import Network, own_dtype
 from memorable.families.net.randomness import SIZES, WEIGHTS, Stream, generator
+from memorable.families.net.stack_draws import RefitBatches
 from memorable.likelihoods import Likelihood
 from memorable.memory import require_memory
 from memorable.modules import duplicate
@@ -76,9 +77,14 @@ class Recipe:
         """The same training, carried on from the weights of ``network``."""
         return replace(self, source=network.module, module_arguments={})
 
-    def batches(self, weight: Array, seed: int) -> Batches:
-        """The batches for these weights."""
-        return Batches(weight, self.batch_size, self.steps_per_epoch, seed)
+    def batches(self, weight: Array, seed: int) -> Batches | RefitBatches:
+        """The batches for these weights: with any seed but the first fit's, those of a stack.
+
+        The first fit's seed keeps the order that earlier releases gave it, so that a saved model
+        and its refits without some rows still share their batches.
+        """
+        kind = Batches if seed == self.seed else RefitBatches
+        return kind(weight, self.batch_size, self.steps_per_epoch, seed)
 
     def optimizer_options(self, device: torch.device) -> dict[str, Any]:
         """The optimizer's keyword arguments."""

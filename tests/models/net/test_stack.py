@@ -1,5 +1,7 @@
 """Stacked training is the same training as a refit."""
 
+from itertools import islice
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from scipy.stats import ks_2samp
 from skorch.callbacks import EpochTimer
 from torch import nn
 
+from memorable.families.net.stack_draws import Dropouts, StackBatches
 from memorable.fit import NotStackableError, StackPlan
 from tests.models.net.nets import (
     LBFGS,
@@ -38,6 +41,35 @@ def refits(model, plan, masks, seeds):
     return np.stack([model._fit.refit(w, seed).latent(plan.queries) for w, seed in pairs])
 
 
+def mixed():
+    hooked = nn.Linear(6, 6)
+    hooked.register_forward_hook(doubled)
+    images = nn.Conv2d(2, 4, 3, padding="same", groups=2), nn.Dropout(0.1), nn.GroupNorm(2, 4)
+    flat = nn.Flatten(), nn.Linear(12, 6), nn.GELU(), hooked, nn.Dropout(0.3), nn.Linear(6, 3)
+    return nn.Sequential(
+        *images, nn.AvgPool2d(2), nn.Linear(2, 2), nn.Conv2d(4, 3, 1), *flat
+    ).double()
+
+
+def doubled(layer, inputs, output):
+    return 2 * output
+
+
+class Wrapped(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x), x
+
+
+def with_the_stacks_masks(seed, use, device):
+    dropouts = Dropouts(np.array([seed]), device)
+    dropouts.key = dropouts.keys[0]
+    return dropouts
+
+
 CASES = {
     "default": (rows(), {}),
     "full batch": (rows(), {"batch_size": -1}),
@@ -48,6 +80,8 @@ CASES = {
     "instance": (rows(), {"module": seeded(lambda: mlp(dropout=0.3))}),
     "tied weights": (rows(), {"module": tied}),
     "batch norm and dropout": (rows(60, (2, 4, 4)), {"module": lambda: cnn().double()}),
+    "pools, groups and layers without a rule": (rows(60, (2, 4, 4)), {"module": mixed}),
+    "a class of its own": (rows(60, (2, 4, 4)), {"module": lambda: Wrapped(cnn().double())}),
     "tokens": (data(TOKENS), {"module": MODULES["embedding"][0]}),
     "unused layer": (rows(), {"module": MODULES["unused layer"][0]}),
     "frozen": (rows(), {"module": MODULES["partly frozen"][0]}),
@@ -55,13 +89,14 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_model_is_the_refit_of_its_own_mask_and_seed(name):
+def test_each_model_is_the_refit_of_its_own_mask_and_seed(name, monkeypatch):
     (X, y), settings = CASES[name]
     model = quick(**{"batch_size": 16, "max_epochs": 5, "hessian": "diag", **settings})
     stack, plan = stack_of(model.fit(X, y, np.linspace(0.5, 2, len(X))), X)
     masks, seeds = masks_for(plan, 3), np.array([5, 5, 2**31 + 9])
     before, together = torch.get_rng_state(), stack.train(masks, seeds).numpy()
     assert torch.equal(torch.get_rng_state(), before)
+    monkeypatch.setattr("memorable.families.net.training.Stream", with_the_stacks_masks)
     assert_close(together, refits(model, plan, masks, seeds), 1e-4)
     assert_close(stack.train(masks[2:], seeds[2:]).numpy(), together[2:], 1e-4)
     assert np.abs(together[0] - together[1]).max() > 1e-3
@@ -116,3 +151,35 @@ def test_a_stack_runs_on_a_second_device(second_device):
     stack, plan = stack_of(model, X, torch.device(second_device, 0))
     masks, seeds = masks_for(plan, 2), np.arange(2)
     assert_close(stack.train(masks, seeds).cpu().numpy(), refits(model, plan, masks, seeds), 1e-4)
+
+
+def test_batches_are_even_unbiased_and_blind_to_the_rest_of_the_stack(monkeypatch):
+    monkeypatch.setattr("memorable.families.net.stack_draws._ROWS_AHEAD", 100)  # two epochs
+    rng, counts = np.random.default_rng(0), np.array([0, 3, 8, 9, 20, 31, 40])
+    weights = rng.permuted(np.arange(40) < counts[:, None], axis=1) * rng.uniform(1, 2, 40)
+
+    def drawn(models):
+        epochs = StackBatches(weights[models], 8, 5, models, CPU).epochs(torch.float64)
+        return [torch.cat(each).numpy() for each in zip(*islice(epochs, 63), strict=True)]
+
+    index, factor = drawn(np.arange(7))
+    assert not factor[:, 0].any()
+    for j in range(1, 7):
+        alone = drawn(np.array([j]))
+        assert np.array_equal(alone[0][:, 0], index[:, j])
+        assert np.array_equal(alone[1][:, 0], factor[:, j])
+        share = np.bincount(index[:, j].ravel(), factor[:, j].ravel(), 40) / len(index)
+        np.testing.assert_allclose(share, weights[j] / weights[j].sum(), rtol=0.013)
+    passes = index[:, 6].reshape(63, 40)
+    assert (np.sort(passes) == np.arange(40)).all()
+    assert len(np.unique(passes, axis=0)) == 63
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5, 0.9])
+def test_dropout_masks_are_fair_and_independent(p):
+    dropouts = Dropouts(np.arange(3), CPU)
+    masks = torch.cat([dropouts.mask(dropouts.keys, (40_001,), p, torch.float64) for _ in "ab"])
+    np.testing.assert_allclose((masks == 0).double().mean(1), p, atol=0.01)
+    np.testing.assert_allclose(masks.amax(1), 1 / (1 - p), rtol=1e-3)
+    shifted = torch.cat([masks[:, 1:], masks[:, :-1]])
+    assert (shifted.corrcoef() - torch.eye(12)).abs().max() < 0.02
