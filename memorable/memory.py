@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import torch
 from scipy import sparse
 
-from memorable.devices import CPU
+from memorable.devices import CPU, is_out_of_memory
 from memorable.rows import Matrix
 
 #: The float64 values that one chunk of intermediate results may hold (32 MB).
@@ -18,16 +18,15 @@ CHUNK_VALUES = 2**22
 # Requests below this size are granted without asking the operating system.
 _NEGLIGIBLE_BYTES = 2**24
 
-# The limit, the usage, and the line of memory.stat for reclaimable cache: cgroups v2, then v1.
-_CGROUPS = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    (
-        "/sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        "total_inactive_file",
-    ),
-)
+# Work that takes n bytes needs room beside them for its chunks: n more, and at most this.
+_MOST_SPARE_BYTES = 2**28
+
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# For cgroups v2 and v1, by controller: the limit, the usage, and the cache that can be reclaimed.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
 
 
 def chunks(n_rows: int, values_per_row: int, most_rows: int | None = None) -> Iterator[slice]:
@@ -42,33 +41,66 @@ def free_bytes(device: torch.device = CPU) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = [int(psutil.virtual_memory().available)]
+    free = [int(psutil.virtual_memory().available), *_free_in_cgroups()]
     if hasattr(psutil, "RLIMIT_AS"):
         process = psutil.Process()
         cap = process.rlimit(psutil.RLIMIT_AS)[0]
         if cap != psutil.RLIM_INFINITY:
             free.append(cap - process.memory_info().vms)
-    for folder, limit, usage, cache in _CGROUPS:
-        with suppress(OSError, ValueError, KeyError):  # no such cgroup, or its limit is "max"
-            lines = Path(folder, "memory.stat").read_text().splitlines()
-            reclaimable = int(dict(line.split() for line in lines)[cache])
-            used = int(Path(folder, usage).read_text()) - reclaimable
-            free.append(int(Path(folder, limit).read_text()) - used)
     return max(0, min(free))
 
 
+def _free_in_cgroups() -> Iterator[int]:
+    """What is left under each limit, from this process's own cgroup up to the root.
+
+    A container has its limit at the root. Slurm and systemd set theirs further down.
+    """
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, name = line.split(":", 2)
+        own = Path(name.lstrip("/"))
+        for group in (own, *own.parents) if controller in _CGROUP_FILES else ():
+            folder, (limit, usage, cache) = (
+                _CGROUP_ROOT / controller / group,
+                _CGROUP_FILES[controller],
+            )
+            with suppress(OSError, ValueError, KeyError):  # no such cgroup, or its limit is "max"
+                cap = int((folder / limit).read_text())
+                stats = dict(
+                    each.split() for each in (folder / "memory.stat").read_text().splitlines()
+                )
+                yield cap - int((folder / usage).read_text()) + int(stats[cache])
+
+
 def fits_in_memory(n_bytes: float, device: torch.device = CPU) -> bool:
-    """Whether ``n_bytes`` more can be allocated."""
-    return n_bytes < _NEGLIGIBLE_BYTES or n_bytes <= free_bytes(device)
+    """Whether ``n_bytes`` more can be allocated, with room left to work on them."""
+    return n_bytes < _NEGLIGIBLE_BYTES or _with_spare(n_bytes) <= free_bytes(device)
+
+
+def _with_spare(n_bytes: float) -> float:
+    return n_bytes + min(n_bytes, _MOST_SPARE_BYTES)
 
 
 def require_memory(n_bytes: float, what: str, remedy: str, device: torch.device = CPU) -> None:
     """Raise a ``MemoryError`` with the size and the remedy, unless ``n_bytes`` are free."""
     if not fits_in_memory(n_bytes, device):
         raise MemoryError(
-            f"{what} would need {n_bytes / 1e9:,.2f} GB, and {free_bytes(device) / 1e9:,.2f} GB "
-            f"are free on {device}. {remedy}"
+            f"{what} would need {_with_spare(n_bytes) / 1e9:,.2f} GB, and "
+            f"{free_bytes(device) / 1e9:,.2f} GB are free on {device}. {remedy}"
         )
+
+
+@contextmanager
+def explaining_shortage(what: str, remedy: str) -> Iterator[None]:
+    """Where no estimate foresaw an allocator's error, give the remedy in its place."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error) or "GB are free" in str(error):
+            raise
+        raise MemoryError(
+            f"{what} needs more memory than there is: {free_bytes() / 1e9:,.2f} GB are free on "
+            f"cpu. {remedy}"
+        ) from error
 
 
 def as_dense(X: Matrix) -> Matrix:

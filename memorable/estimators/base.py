@@ -18,6 +18,7 @@ from memorable.fit.diagnostics import diagnostics
 from memorable.fit.influence import influence
 from memorable.fit.outputs import QueryOutput
 from memorable.likelihoods import Gaussian, Likelihood, Poisson
+from memorable.memory import chunks, explaining_shortage
 from memorable.ranking import top_rows
 from memorable.rows import Rows, row_index, select_rows
 from memorable.validation import (
@@ -30,6 +31,8 @@ from memorable.validation import (
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_FEWER_QUERIES = "Pass fewer queries at a time."
 
 
 def likelihood_name(model: "MemorableModel") -> str:
@@ -205,7 +208,13 @@ class MemorableModel(VersionedEstimator, ABC):
             the units of ``y`` squared, at the noise that the residuals show.
         """
         X = self._check_queries(X)
-        latent, variance = self._fit.latent(X), self._fit.variance(X).diagonal(dim1=1, dim2=2)
+        latent, block = self._fit.latent(X), self._fit.scores.linearization.variance[0]
+        variance = torch.cat(
+            [
+                self._fit.variance(X[rows]).diagonal(dim1=1, dim2=2).clone()
+                for rows in chunks(len(latent), block.numel())
+            ]
+        )
         variance = variance.clamp(min=0) * self._fit.dispersion().to(latent.device)
         return as_output(latent), as_output(variance.expand_as(latent))
 
@@ -336,7 +345,8 @@ class MemorableModel(VersionedEstimator, ABC):
             axis is there only for the latent of a model with several outputs.
         """
         X = self._check_queries(X)
-        return influence(self._fit, X, QueryOutput.of(self._fit, X, y, output))
+        with explaining_shortage("Influence", _FEWER_QUERIES):
+            return influence(self._fit, X, QueryOutput.of(self._fit, X, y, output))
 
     def predict_without(
         self, X: Any, rows: Any, method: str = "predict", *, refine: bool = False
@@ -367,7 +377,8 @@ class MemorableModel(VersionedEstimator, ABC):
         check_flag("refine", refine)
         X = self._check_queries(X)
         rows = select_rows(rows, len(self.leverage_), self._fit.data.index)
-        return removal.predict_without(self._fit, X, rows, method, refine=refine)
+        with explaining_shortage("Removing these rows", "Pass fewer rows or queries at a time."):
+            return removal.predict_without(self._fit, X, rows, method, refine=refine)
 
     def diagnostics(self) -> "pd.DataFrame":
         """Collect every per-row score in one table.
@@ -386,7 +397,8 @@ class MemorableModel(VersionedEstimator, ABC):
 
     def _predict(self, X: Any, method: str) -> Array:
         X = self._check_queries(X)
-        return self._fit.predict(X, method)
+        with explaining_shortage("Predicting", _FEWER_QUERIES):
+            return self._fit.predict(X, method)
 
     def _check_queries(self, X: Any) -> Rows:
         check_is_fitted(self)

@@ -1,5 +1,6 @@
 """Validating the tables that users pass, in the form that a family takes."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from memorable.codec import stored
 from memorable.devices import Array
 from memorable.fit import Data
 from memorable.likelihoods import Likelihood, categorical
-from memorable.memory import as_dense, require_memory
+from memorable.memory import CHUNK_VALUES, as_dense, require_memory
 from memorable.rows import Matrix
 from memorable.validation import check_no_missing_targets, check_numeric_columns
 
@@ -45,6 +46,7 @@ class InputForm:
     def queries(self, estimator: Any, X: Any) -> Matrix:
         """Rows with the columns that ``estimator`` was fitted on."""
         check_numeric_columns(X)
+        self._require_room(X, copied=False)
         X = validate_data(estimator, X, reset=False, **self.options)
         return as_dense(X) if self.dense else X
 
@@ -52,8 +54,17 @@ class InputForm:
         """Rows and their targets; ``options`` are those of ``validate_data``."""
         check_numeric_columns(X)
         check_no_missing_targets(y)
+        self._require_room(X, copied=self.dense)
         X, y = validate_data(estimator, X, y, **self.options, **options)
         return as_dense(X) if self.dense else X, y
+
+    def _require_room(self, X: Any, *, copied: bool) -> None:
+        """Refuse an array or a table whose conversion would not fit."""
+        if not sparse.issparse(X) and math.prod(getattr(X, "shape", ())) > CHUNK_VALUES:
+            own = str(X.dtype if hasattr(X, "dtype") else np.asarray(X[:1]).dtype)
+            kept = own in self.dtypes
+            size = np.dtype(own if kept else self.dtypes[0]).itemsize * math.prod(X.shape)
+            require_memory(size * (copied or not kept), "A copy of X", "Use fewer rows or columns.")
 
     def to_keep(self, data: Data) -> Data:
         """Data that its owner cannot change unnoticed; dense forms copy it as they validate."""

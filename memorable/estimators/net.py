@@ -12,6 +12,7 @@ from memorable.estimators.base import MemorableModel
 from memorable.estimators.inputs import InputForm, check_like
 from memorable.estimators.net_params import PREFIXES, check_params, with_noise, write_recipe
 from memorable.families.net.convergence import warn_if_unfinished
+from memorable.families.net.footprint import require_room_for_factors
 from memorable.families.net.laplace import Method
 from memorable.families.net.probe import describe_recipe
 from memorable.families.net.trainer import NetFit, NetTrainer
@@ -248,6 +249,8 @@ class MemorableNet(MemorableModel):
         recipe = write_recipe(self, data, likelihood)
         network = describe_recipe(recipe, data)
         method = Method.choose(self.hessian, network, data, torch.device(self.device_))
+        if method.name == "kron":
+            require_room_for_factors(network, torch.device(self.device_))
         likelihood = with_noise(self, data, likelihood, network)
         if likelihood.quadratic:
             noise = np.array(likelihood.noise_variance)

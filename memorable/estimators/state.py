@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from memorable import codec, migration
 from memorable.devices import CPU, move
+from memorable.memory import explaining_shortage
 from memorable.modules import duplicate, recording
 
 _VERSION_KEY = "_memorable_state_version"
@@ -45,7 +46,8 @@ def all_or_nothing(method: F) -> F:
     def on_a_draft(self: Any, *args: Any, **kwargs: Any) -> Any:
         draft = object.__new__(type(self))
         vars(draft).update(vars(self))
-        with recording():
+        remedy = "Use fewer rows or features, or a smaller model."
+        with recording(), explaining_shortage(f"Fitting this {type(self).__name__}", remedy):
             method(draft, *args, **kwargs)
         self.__dict__ = vars(draft)
         return self

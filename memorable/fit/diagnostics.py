@@ -11,6 +11,7 @@ from torch import Tensor
 
 from memorable.devices import CPU, Array, as_output, to_tensor
 from memorable.fit.fit import Fit
+from memorable.memory import require_memory
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 def diagnostics(fit: Fit) -> "pd.DataFrame":
     """Every per-row score in one table."""
+    n, size = fit.scores.linearization.residual.shape
+    require_memory(8 * 12 * n * size, f"The diagnostics of {n:,} rows", "Fit on fewer rows.")
     residual = as_output(fit.scores.linearization.residual)
     columns = {
         "residual": residual if residual.ndim == 1 else fit.memorability("residual"),

@@ -49,14 +49,14 @@ def _per_query(measure: QueryOutput, n_rows: int, compute: Callable[[slice], Ten
     """Fill an ``(m, n_rows[, C])`` result, a chunk of queries at a time."""
     n_queries, n_latent = measure.target.shape
     width = n_latent if measure.name == "latent" else 1
+    # Each chunk is one pass over the training rows, so these chunks are larger than usual.
+    parts = list(chunks(n_queries, n_rows * n_latent // 4))
     require_memory(
-        8 * n_queries * n_rows * width,
+        8 * n_rows * (n_queries * width + parts[0].stop * n_latent),
         f"The influence of {n_rows:,} rows on {n_queries:,} queries",
         "Pass fewer queries at a time.",
     )
     result = np.empty((n_queries, n_rows, width))
-    # Each chunk is one pass over the training rows, so these chunks are larger than usual.
-    parts = list(chunks(n_queries, n_rows * n_latent // 4))
     for part in tqdm(parts, desc="Influence", unit="chunk", delay=5, leave=False):
         result[part] = to_numpy(compute(part))
     return result[..., 0] if width == 1 else result

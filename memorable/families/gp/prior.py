@@ -36,6 +36,8 @@ from memorable.rows import select_rows
 _FULL_GAUSSIAN, _FULL_OTHER = 2000, 1000
 _FEWEST_POINTS, _MOST_POINTS = 128, 512
 _CLASSIFIER_TUNING_POINTS = 256
+# The arrays of rows by points that one step of learning holds, as measured for "matern52".
+_KERNEL_COPIES = 20
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ def choose_prior(gp: Any, data: Data, likelihood: Likelihood, device: torch.devi
         if given is None
         else len(given)
     )
-    _require_memory(len(data.X), m, n_outputs, device)
+    n_tuned = min(gp.max_tuning_rows or len(rows.X), len(rows.X)) * gp.learn_hyperparameters
+    _require_memory(data.X, m, n_outputs, n_tuned, device)
     mean, y_scale, spread = _target_scaling(gp, rows, likelihood)
     if likelihood.quadratic:
         start_noise = 0.1 * spread * (float(rows.weight.mean()) if gp.learn_hyperparameters else 1)
@@ -71,7 +74,7 @@ def choose_prior(gp: Any, data: Data, likelihood: Likelihood, device: torch.devi
         if given is None and _auto(gp.n_inducing) and likelihood.classifies:
             inducing = min(m, _CLASSIFIER_TUNING_POINTS)
         seed = check_random_state(0 if gp.random_state is None else gp.random_state)
-        sample = rows.sample(gp.max_tuning_rows or len(rows.X), seed, mean, spread, device)
+        sample = rows.sample(n_tuned, seed, mean, spread, device)
         if isinstance(kernel, ModuleKernel):
             fit_units(kernel.module, rows.X, rows.weight)
         offsets = np.zeros(rows.X.shape[1]) if _auto(gp.length_scale) else None
@@ -118,13 +121,17 @@ def _n_points(n_inducing: int | str, n_rows: int, likelihood: Likelihood, n_outp
     return n_rows if n_inducing == "all" or n_rows <= full else min(_MOST_POINTS, affordable)
 
 
-def _require_memory(n: int, m: int, n_outputs: int, device: torch.device) -> None:
-    coupled = (n_outputs - 1) * m
+def _require_memory(X: Array, m: int, n_outputs: int, n_tuned: int, device: torch.device) -> None:
+    (n, d), coupled = X.shape, (n_outputs - 1) * m
     values = 2 * n * m + (6 * n_outputs + 2) * m * m + (5 * MEMORY + 6 * n_outputs) * n * n_outputs
+    values += 4 * coupled**2 * (coupled <= MOST_COUPLED_WEIGHTS)
+    # Learning comes first, and autograd holds on to each step from the rows to their kernel.
+    learning = n_tuned * ((_KERNEL_COPIES + n_outputs) * m + 6 * d)
     require_memory(
-        8 * (values + 4 * coupled**2 * (coupled <= MOST_COUPLED_WEIGHTS)),
+        8 * (max(values, learning) + 2 * n * d),
         f"A GP with {n:,} rows and {m:,} inducing points",
-        "Lower n_inducing.",
+        "Lower n_inducing"
+        + (" or max_tuning_rows." if learning > values else ", or use fewer rows."),
         device,
     )
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from memorable.families.gp.posterior import AtRows, Factorized, Process, lineari
 from memorable.families.gp.solver import solve
 from memorable.families.gp.stack import GaussianStack, SiteStack
 from memorable.fit import Fit, Linearization, Stack, StackPlan, Trainer
+from memorable.memory import chunks
 from memorable.posterior.formulas import variance_without
 from memorable.rows import Matrix
 
@@ -76,6 +78,10 @@ class GPFit(Fit):
     def latent(self, X: Matrix) -> Tensor:
         features = move(self.trainer.whitening, self.device)(X)
         return features.times(self.process.coef.to(self.device).T) + self.trainer.prior_mean
+
+    def predict(self, X: Matrix, method: str) -> Array:
+        parts = chunks(X.shape[0], len(self.process.coef) ** 2)  # each row has a C-by-C variance
+        return np.concatenate([Fit.predict(self, X[rows], method) for rows in parts])
 
     def linearize(self) -> Linearization:
         process, found = move((self.process, self.at_rows), self.device)

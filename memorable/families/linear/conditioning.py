@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from scipy import sparse
+from scipy import linalg, sparse
 from scipy.linalg.lapack import dpstrf
 from torch import Tensor
 
@@ -21,6 +21,7 @@ from memorable.devices import Array, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.families.linear.design import SPARSE_DENSITY, Design, centred_products, raw_features
 from memorable.families.linear.split_design import SplitDesign, reduced
+from memorable.memory import require_memory
 from memorable.posterior.inversion import ACCURATE, EPSILON, try_inverse
 from memorable.rows import Matrix
 
@@ -136,6 +137,8 @@ def _noise_level(n: int, d: int) -> float:
 
 def _whitened(X: Matrix, weight: Tensor, penalty: float, centred: Design) -> Design:
     n, d = X.shape
+    what, remedy = f"Separating {d:,} collinear features", "Use fewer, or a stronger penalty."
+    require_memory(8 * 12 * d * d, what, remedy, weight.device)
     triangle = weight.new_zeros(d, d)
     for rows, phi in centred(X).chunks():
         scaled = weight[rows, None].sqrt() * phi[:, :d]
@@ -148,6 +151,9 @@ def _whitened(X: Matrix, weight: Tensor, penalty: float, centred: Design) -> Des
     noise = _noise_level(n, d) * max(1.0, float(values[0]))
     rank = int((values > noise).sum())
     null = directions[rank:].T
+    if d - rank > 1:  # turned so that no small column blurs a direction among the huge ones
+        turn = linalg.qr(to_numpy(null / scale[:, None]).T, mode="economic", pivoting=True)[0]
+        null = null @ to_tensor(turn, null.device)
     null = torch.linalg.qr(torch.where(null.abs() > noise, null, 0.0) / scale[:, None]).Q
     basis = directions[:rank].T / (scale[:, None] * values[:rank])
     basis = basis - null @ (null.T @ basis)

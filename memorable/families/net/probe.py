@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memorable.devices import CPU, Array, to_tensor
+from memorable.devices import CPU, Array, is_out_of_memory, to_tensor
+from memorable.families.net.footprint import require_room_for_weights
 from memorable.families.net.mlp import MLP
 from memorable.families.net.network import (
     Layout,
@@ -54,6 +55,8 @@ def takes_tokens(module: nn.Module, X: Array) -> bool:
                 module(to_tensor(rows, CPU, dtype).clone())
             return dtype is torch.int64
         except Exception as error:  # anything can come out of a user's forward
+            if is_out_of_memory(error):
+                raise
             errors.append(error)
     causes = " As integers: ".join(f"{type(e).__name__}: {e}." for e in errors)
     raise ValueError(f"The module cannot take rows of shape {X.shape[1:]}. {causes}") from errors[0]
@@ -102,8 +105,11 @@ def describe(module: nn.Module, X: Array, likelihood: Likelihood, n_latent: int)
 
 def describe_recipe(recipe: Recipe, data: Data) -> Network:
     """The untrained network of a recipe."""
+    if isinstance(recipe.source, MLP):
+        require_room_for_weights(recipe.source)
     module, n_latent = recipe.build(recipe.seed), data.target.shape[1]
     if not isinstance(recipe.source, MLP):
+        require_room_for_weights(module)
         return describe(module, data.X, recipe.likelihood, n_latent)
     linear = {name: m for name, m in module.named_children() if isinstance(m, nn.Linear)}
     layout = Layout({(f"{name}.weight", f"{name}.bias"): 1 for name in linear})

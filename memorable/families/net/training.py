@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from memorable.codec import stored
 from memorable.devices import CPU, Array, to_numpy, to_tensor
+from memorable.families.net.footprint import require_room_for_batches
 from memorable.families.net.mlp import MLP
 from memorable.families.net.network import Network, as_latent, own_dtype, trained
 from memorable.families.net.randomness import NOISE, Stream
@@ -255,6 +256,7 @@ def train(
     module = recipe.build(seed).to(device)
     net = _initialized(recipe, network, module, device)
     if recipe.n_epochs:
+        require_room_for_batches(recipe, network, device)
         net.train_on(Run(recipe, network, data, device, seed, extra, allowed), data)
     net.retire()
     if set(trained(module)) != set(network.layout.names):
