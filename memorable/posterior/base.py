@@ -55,9 +55,23 @@ class Posterior(ABC):
             parts.append(total.index_add_(1, run, effects))
         return torch.cat(parts)
 
+    def mixed_effects(
+        self, X: Rows, Z: Rows, steps: Tensor, mixes: Tensor, directions: Tensor | None = None
+    ) -> Tensor:
+        """G sums of ``effects`` over ``Z``, with the factors ``mixes`` ``(G, k)``: ``(m, G, C)``.
+
+        This visits every pair of rows. Override it to take a sum as one step in the weights, at
+        a cost that is linear in m and k.
+        """
+        parts = []
+        for rows in chunks(X.shape[0], steps.numel() // 4):
+            along = None if directions is None else directions[rows]
+            parts.append((self.effects(X[rows], Z, steps, along).mT @ mixes.T).mT)
+        return torch.cat(parts)
+
     def total_effect(self, X: Rows, Z: Rows, steps: Tensor) -> Tensor:
         """``effects`` added up over all of ``Z``: ``(m, C)``."""
-        return self.summed_effects(X, Z, steps, np.array([len(steps)]))[:, 0]
+        return self.mixed_effects(X, Z, steps, steps.new_ones(1, len(steps)))[:, 0]
 
     def joint_steps(self, Z: Rows, curvature: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """Steps ``(k, B, T)`` whose effects add up to ``remove``'s; and its fall at ``Z``."""

@@ -4,12 +4,14 @@ They are built from a ``root`` ``(n, R, C)`` of the weighted curvature, ``root' 
 so that ``H = U' U + delta I`` where ``U`` stacks the Jacobians taken along the roots.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from memorable.memory import chunks
 from memorable.posterior.base import Posterior
 from memorable.posterior.jacobians import Blocks, cross, joined, merged
 from memorable.rows import Rows
@@ -44,20 +46,34 @@ class Diagonalized(Posterior):
         unit = self.cross(X, along, Z, (steps / length).mT)
         return unit[..., 0].mul_(length[:, 0, 0]).mT
 
-    def total_effect(self, X: Rows, Z: Rows, steps: Tensor) -> Tensor:
-        # The sum is one step in the weights, so no pair of rows is visited.
+    def mixed_effects(
+        self, X: Rows, Z: Rows, steps: Tensor, mixes: Tensor, directions: Tensor | None = None
+    ) -> Tensor:
+        m, k, scales = X.shape[0], len(steps), self.scales()
+        shapes = [(b.grads.shape[-1], b.inputs.shape[-1]) for b in next(self.coordinates(Z[:1]))]
+        n_weights, per_pair = sum(map(math.prod, shapes)), sum(map(sum, shapes))
+        if len(mixes) > 1 and len(mixes) * (m + k) * n_weights > m * k * per_pair:
+            return super().mixed_effects(X, Z, steps, mixes, directions)
+        along, parts = None if directions is None else directions[:, None, :], []
+        for some in chunks(len(mixes), n_weights // 8):
+            pulls = self._pulls(Z, steps, mixes[some])
+            moves = [pull.mul_(scale) for pull, scale in zip(pulls, scales, strict=True)]
+            falls = [
+                torch.stack([_moved(blocks, each) for each in zip(*moves, strict=True)], 1)
+                for blocks in self.coordinates(X, along)
+            ]
+            parts.append(torch.cat(falls))
+        return torch.cat(parts, 1).double()
+
+    def _pulls(self, Z: Rows, steps: Tensor, mixes: Tensor) -> list[Tensor]:
+        """Each mix of the rows' gradients along their steps: ``(G, O, I)`` for each block."""
         pulls: list[Tensor] = []
         for blocks in self.coordinates(Z, steps.mT):
-            parts = [block.grads[:, 0].T @ block.inputs for block in blocks]
+            count = len(blocks[0].grads)
+            own, mixes = mixes[:, :count].to(blocks[0].grads.dtype), mixes[:, count:]
+            parts = [torch.stack([(b.grads[:, 0].T * x) @ b.inputs for x in own]) for b in blocks]
             pulls = [a.add_(b) for a, b in zip(pulls, parts, strict=True)] if pulls else parts
-        moves = [pull * scale for pull, scale in zip(pulls, self.scales(), strict=True)]
-        falls = [
-            torch.stack(
-                [b.grads @ (b.inputs @ s.T)[:, :, None] for b, s in zip(blocks, moves, strict=True)]
-            ).sum((0, 3))
-            for blocks in self.coordinates(X)
-        ]
-        return torch.cat(falls).double()
+        return pulls
 
     def cross(self, X: Rows, left: Tensor | None, Z: Rows, right: Tensor | None) -> Tensor:
         """``covariance`` along directions ``(m, K, C)`` and ``(k, K', C)``: ``(m, K, k, K')``."""
@@ -67,3 +83,11 @@ class Diagonalized(Posterior):
             for blocks in merged(self.coordinates(X, left))
         ]
         return joined(parts).double()
+
+
+def _moved(blocks: Blocks, moves: tuple[Tensor, ...]) -> Tensor:
+    """The change ``(m, K)`` in a chunk's latents when each block's weights move by ``(O, I)``."""
+    each = [
+        b.grads @ (b.inputs @ move.T)[:, :, None] for b, move in zip(blocks, moves, strict=True)
+    ]
+    return torch.stack(each).sum((0, 3))

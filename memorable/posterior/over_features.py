@@ -8,7 +8,7 @@ from torch import Tensor
 
 from memorable.devices import Array
 from memorable.memory import chunks
-from memorable.posterior.base import Posterior
+from memorable.posterior.base import Posterior, project
 from memorable.posterior.features import FeatureMap
 from memorable.rows import Rows
 
@@ -37,4 +37,17 @@ class OverFeatures(Posterior):
             rows = slice(starts[runs.start], starts[runs.stop])
             change = self.weight_steps(Z[rows], steps[rows], sizes[runs])
             parts.append(features.times(change.flatten(0, 1).T).reshape(-1, *change.shape[:2]))
+        return torch.cat(parts, 1)
+
+    def mixed_effects(
+        self, X: Rows, Z: Rows, steps: Tensor, mixes: Tensor, directions: Tensor | None = None
+    ) -> Tensor:
+        (k, size, n_targets), m, flat = steps.shape, X.shape[0], steps.flatten(1)
+        if len(mixes) > 1 and len(mixes) * (m + k) > m * k:  # the pairs are fewer
+            return super().mixed_effects(X, Z, steps, mixes, directions)
+        left, right, parts = self.feature_map(X), self.feature_map(Z), []
+        for some in chunks(len(mixes), flat.shape[1] * max(m, k, left.shape[1]) // 4):
+            pulls = right.transposed_times((mixes[some].T[..., None] * flat[:, None]).flatten(1))
+            change = self.solve(pulls.T.reshape(-1, size, left.shape[1])).flatten(0, 1)
+            parts.append(project(left.times(change.T).reshape(m, -1, size * n_targets), directions))
         return torch.cat(parts, 1)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from memorable.estimators.clones import fit_clone
 from memorable.estimators.pipelines import is_sampler, last_step, leading_steps
 from memorable.estimators.unwrap import unwrap
 from memorable.fit import Fit, NotStackableError, Stack, StackPlan
-from memorable.fit.influence import centre_effects
+from memorable.fit.influence import Centre
 from memorable.fit.outputs import QueryOutput
 from memorable.likelihoods import Gaussian, Likelihood, categorical
 from memorable.rows import count_rows, join_rows
@@ -105,20 +104,11 @@ class FrozenLearner(Learner):
     def stack(self) -> Stack:
         return self.plan.fit.trainer.stack(self.plan)
 
-    def centre(self, seed: int) -> Callable[[slice], Array]:
-        """Fit at the centre; return the one-fit weights ``(columns, N)`` of any recorded rows."""
+    def centre(self, seed: int) -> Centre:
+        """Fit at the centre, for the one-fit weights of the recorded rows."""
         plan = self.plan
         fit = plan.fit_centre(seed) if self.stochastic else plan.centre
-
-        def weights(rows: slice) -> Array:
-            measure = dataclasses.replace(self.measure, target=self.measure.target[rows])
-            effects = centre_effects(
-                fit, plan.queries[rows], measure, plan.candidates, plan.inclusion_prob
-            )
-            effects[~np.isfinite(effects)] = 0  # the formula has no opinion; retraining decides
-            return np.moveaxis(effects, 1, -1).reshape(-1, len(self.candidates))
-
-        return weights
+        return Centre(fit, plan.queries, self.measure, plan.candidates, plan.inclusion_prob)
 
 
 class ClonedLearner(Learner):

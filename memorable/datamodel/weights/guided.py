@@ -1,6 +1,6 @@
 """The ``"regression"`` and ``"guided"`` estimators: from a record of equations to weights."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ from memorable.datamodel.budget import ShrunkForecast
 from memorable.datamodel.weights.regression import Design, Regression, Targets, principal_axes
 from memorable.datamodel.weights.tally import Columns, Estimate, Record
 from memorable.devices import Array
+from memorable.fit.influence import Centre
 from memorable.memory import chunks
 
 # However small its guide, a candidate keeps a share of the average prior variance: this much,
@@ -29,24 +30,22 @@ class Guide:
     predictions: Array
 
     @classmethod
-    def average(
-        cls, centres: Iterable[Callable[[slice], Array]], columns: Columns, width: int, x: Array
-    ) -> "Guide":
-        """The mean over centre fits, each a function from recorded rows to their weights."""
+    def average(cls, centres: Iterable[Centre], columns: Columns, width: int, x: Array) -> "Guide":
+        """The mean over centre fits, for ``width`` columns to a row and the equations ``x``."""
         n_asked, extra = columns.n_asked, columns.own[columns.n_asked :]
-        weights = np.zeros((n_asked, x.shape[1]))
+        weights, others = np.zeros((n_asked, x.shape[1])), slice(n_asked // width, None)
         own, predictions, count = np.zeros(len(extra)), np.zeros((len(x), len(extra))), 0
         for centre in centres:
             count += 1
             # Each call is a pass over the candidates, so these chunks are larger than usual.
-            for rows in chunks(len(columns.own) // width, x.shape[1] * width // 4):
-                part = centre(rows)
-                at = np.arange(rows.start * width, rows.stop * width)
-                split = int((at < n_asked).sum())
-                weights[at[0] : at[0] + split] += part[:split]
-                at, part = at[split:] - n_asked, part[split:]
-                own[at] += part[np.arange(len(at)), extra[at]]
-                predictions[:, at] += x @ part.T
+            for rows in chunks(n_asked // width, x.shape[1] * width // 4):
+                part = np.moveaxis(centre.effects(rows), 1, -1).reshape(-1, x.shape[1])
+                weights[rows.start * width : rows.stop * width] += part
+            if len(extra):
+                own += centre.own_effects(others, extra[::width]).ravel()
+            if predictions.size:
+                mixed = centre.mixed_effects(others, x)
+                predictions += np.moveaxis(mixed, 1, 0).reshape(predictions.shape)
         weights /= count
         return cls(weights, own / count, predictions / count)
 
