@@ -87,11 +87,11 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         estimator, a clone is fitted from scratch on each subset, under joblib and without a guide.
     engine : {"auto", "stacked", "joblib"}, default="auto"
         ``"stacked"`` trains many models as one tensor program on ``device``; what cannot be
-        stacked falls back to joblib with a warning. ``"auto"`` stacks this package's estimators,
-        unless joblib's Dask backend is active.
+        stacked falls back to joblib with a warning. ``"auto"`` stacks this package's estimators.
+        Under joblib's Dask backend, the workers train the stacks.
     device : str or torch.device, default="auto"
-        Where stacks train; ``"auto"`` takes CUDA if there is one. Single fits use the wrapped
-        estimator's own device.
+        Where stacks train; ``"auto"`` takes CUDA if there is one, and each Dask worker chooses for
+        itself. Single fits on this machine use the wrapped estimator's own device.
     n_jobs : int, default=None
         The workers of the joblib engine; -1 is one per core.
     checkpoint : path, default=None
@@ -364,7 +364,7 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         )
         warn_if_redrawn(learner, q, getattr(self, "classes_", None))
         done = done or Progress.begin(key, seed, settings, columns, learner)
-        with closing(choose_engine(self.engine, learner, device, self.n_jobs)) as engine:
+        with closing(choose_engine(self.engine, learner, self.device, self.n_jobs)) as engine:
             done, runner = retrain(done, settings, learner, engine, folder, verbose)
         runner.warn_if_failed()
         self.engine_, self.n_fits_ = engine.name, runner.n_fits + (earlier is None)

@@ -1,7 +1,7 @@
 """What a family offers for retraining on many subsets at once."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -34,6 +34,11 @@ class StackPlan:
         weights = np.tile(self.fit.weight, (*masks.shape[:-1], 1))
         weights[..., self.candidates] *= masks
         return weights
+
+    def on(self, device: torch.device) -> "StackPlan":
+        """The same plan, with its stacks and its single fits all on ``device``."""
+        trainer = replace(self.fit.trainer, device_name=str(device))
+        return replace(self, fit=replace(self.fit, trainer=trainer), device=device)
 
     def fit_centre(self, seed: int | None) -> "Fit":
         """The fit with each candidate at ``inclusion_prob`` of its weight."""

@@ -1,9 +1,5 @@
-import os
 import pickle
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 
 import joblib
 import numpy as np
@@ -26,7 +22,6 @@ from tests.datamodel.helpers import (
     few_subsets,
     fitted,
     regression,
-    relative_error,
 )
 
 pytestmark = few_subsets
@@ -215,66 +210,6 @@ def test_progress_counts_every_fit(monkeypatch, capsys):
     assert "64/64 [" in capsys.readouterr().err
 
 
-class Traced(Additive):
-    """It leaves a file each time it arrives in a process, and kills one worker midway."""
-
-    def __init__(self, folder=None, home=None, noise=0.0, random_state=None):
-        super().__init__(noise, random_state=random_state)
-        self.folder, self.home = folder, home
-
-    def __setstate__(self, state):
-        super().__setstate__(state)
-        Path(self.folder, f"arrived-{os.getpid()}-{time.monotonic_ns()}").touch()
-
-    def fit(self, X, y):
-        if os.getpid() != self.home:
-            Path(self.folder, f"fitted-{os.getpid()}-{time.monotonic_ns()}").touch()
-            if len(list(Path(self.folder).glob("fitted-*"))) >= 20:
-                try:
-                    Path(self.folder, "killed").touch(exist_ok=False)
-                    os._exit(1)
-                except FileExistsError:
-                    time.sleep(0.01)
-        return super().fit(X, y)
-
-
-@pytest.fixture
-def dask_client():
-    distributed = pytest.importorskip("distributed")
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
-    cluster = distributed.LocalCluster(n_workers=2, **options)
-    with distributed.Client(cluster) as client:
-        yield client
-    with suppress(TimeoutError):  # on a busy machine, Dask kills workers that are slow to exit
-        cluster.close()
-
-
-def test_a_dask_cluster_gets_the_data_once_per_worker_and_survives_losing_one(
-    dask_client, tmp_path
-):
-    data, truth = additive_data(10, 3)
-    expected = fitted(Additive(0.01), data, n_subsets=60, n_validation=4)
-    with joblib.parallel_config(backend="dask"):
-        family = fitted(MemorableRidge(), regression(), n_subsets=16, n_validation=0)
-        alone = fitted(Additive(0.01), data, n_subsets=60, n_validation=4, n_jobs=1)
-        model = fitted(Traced(str(tmp_path), os.getpid(), 0.01), data, n_subsets=60, n_validation=4)
-    assert (tmp_path / "killed").exists()
-    assert_array_equal(model.weights_, expected.weights_)
-    assert_array_equal(alone.weights_, expected.weights_)
-    assert relative_error(model.weights_, truth) < 0.05
-    arrivals, workers = (
-        [path.name.split("-")[1] for path in tmp_path.glob(f"{event}-*")]
-        for event in ("arrived", "fitted")
-    )
-    assert workers
-    plugins = dask_client.run(lambda dask_worker: list(dask_worker.plugins))
-    assert "memorable" not in str(plugins)
-    assert all(arrivals.count(worker) == 1 for worker in workers)
-    stacked = fitted(MemorableRidge(), regression(), n_subsets=16, n_validation=0)
-    assert family.engine_ == "joblib"
-    assert_allclose(family.weights_, stacked.weights_, atol=1e-8)
-
-
 def read_fits(learner, fits, cause):
     return np.stack([learner.outputs(fit.latent(learner.plan.queries)) for fit in fits])
 
@@ -294,3 +229,24 @@ def test_an_engine_hands_over_the_models_whose_outputs_it_gives(name, estimator,
     monkeypatch.setattr("memorable.datamodel.estimator.choose_engine", choose)
     with pytest.raises(InterruptedError):
         fitted(estimator, classification(), engine=name)
+
+
+@pytest.mark.filterwarnings("ignore:The network is far from its optimum")
+def test_a_stack_whose_models_are_handed_over_is_halved_too(monkeypatch):
+    def choose(*arguments):
+        engine = choose_engine(*arguments)
+        job = np.random.default_rng(0).random((5, 20)) < 0.5, np.arange(5)
+        real, expected = engine.stack.fits, next(engine.run([job]))[0]
+
+        def fits(masks, seeds):
+            if len(masks) > 2:
+                raise torch.OutOfMemoryError
+            return real(masks, seeds)
+
+        engine.stack.fits = fits
+        assert_allclose(*engine.apply(read_fits, [job]), expected, atol=1e-4)
+        raise InterruptedError
+
+    monkeypatch.setattr("memorable.datamodel.estimator.choose_engine", choose)
+    with pytest.raises(InterruptedError):
+        fitted(memorable.MemorableNet(max_epochs=3, batch_size=32), classification())

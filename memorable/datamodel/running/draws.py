@@ -89,7 +89,7 @@ class Runner:
     ) -> Iterator[Array]:
         if start >= stop:
             return
-        step = max(1, self.engine.size // (sampler.size * sampler.n_repeats))
+        step = self.engine.draws_per_job(stop - start, sampler.size * sampler.n_repeats)
         jobs = (sampler.fits(first, min(first + step, stop)) for first in range(start, stop, step))
         with closing(self.engine.run(jobs)) as results:
             for outputs, cause in results:

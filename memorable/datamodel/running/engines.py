@@ -1,4 +1,4 @@
-"""The two ways to train many models: in stacks on one device, or one by one under joblib."""
+"""The two ways to train many models: in stacks on a device, or one by one under joblib."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -13,7 +13,7 @@ from joblib.parallel import get_active_backend
 from sklearn.utils.parallel import Parallel, delayed
 
 from memorable.datamodel.running.learners import FrozenLearner, Learner
-from memorable.devices import Array, is_out_of_memory
+from memorable.devices import Array, is_out_of_memory, resolve_device
 from memorable.fit import Fit, NotStackableError, Stack
 from memorable.memory import chunks, free_bytes, require_memory
 
@@ -33,6 +33,10 @@ class Engine(ABC):
     #: The models that a job should hold.
     size: int
 
+    def draws_per_job(self, n_draws: int, models_per_draw: int) -> int:
+        """How to cut this many draws into jobs."""
+        return max(1, self.size // models_per_draw)
+
     @abstractmethod
     def run(self, jobs: Iterable[Job]) -> Generator[Result]:
         """The result of each job, in order."""
@@ -45,12 +49,20 @@ class Engine(ABC):
         """Free what the engine keeps outside this process."""
 
 
-def choose_engine(name: str, learner: Learner, device: torch.device, n_jobs: int | None) -> Engine:
-    """The engine that ``name`` asks for, or joblib with a warning if that cannot be had."""
-    could_stack = isinstance(learner, FrozenLearner) and _dask_client() is None
-    if name == "stacked" or (name == "auto" and could_stack):
+def choose_engine(
+    name: str, learner: Learner, device: str | torch.device, n_jobs: int | None
+) -> Engine:
+    """The engine that ``name`` asks for, or joblib with a warning if that cannot be had.
+
+    ``device`` is as the user gave it, since ``"auto"`` may mean another one on each worker.
+    """
+    if name == "stacked" or (name == "auto" and isinstance(learner, FrozenLearner)):
         try:
-            return StackedEngine(learner, learner.stack(), device)
+            if (backend := _dask_backend()) is not None and isinstance(learner, FrozenLearner):
+                from memorable.datamodel.running.cluster import ClusterEngine
+
+                return ClusterEngine(backend, learner, device)
+            return StackedEngine(learner, learner.stack(), resolve_device(device))
         except (NotStackableError, MemoryError) as error:
             warnings.warn(
                 f"Training one model at a time with joblib: {str(error).rstrip('.')}. Pass "
@@ -96,10 +108,10 @@ class JoblibEngine(Engine):
     def __init__(self, learner: Learner, n_jobs: int | None) -> None:
         self.n_jobs, self._cleanup = n_jobs, ExitStack()
         self._source: Learner | str = learner
-        if (client := _dask_client()) is not None:
+        if (backend := _dask_backend()) is not None:
             from memorable.datamodel.running.cluster import on_every_worker
 
-            self._source = self._cleanup.enter_context(on_every_worker(client, learner))
+            self._source = self._cleanup.enter_context(on_every_worker(backend.client, learner))
 
     def run(self, jobs: Iterable[Job]) -> Generator[Result]:
         return self._map(train_each, jobs)
@@ -108,14 +120,17 @@ class JoblibEngine(Engine):
         return self._map(partial(read_each, function), jobs)
 
     def _map(self, task: Callable[..., T], jobs: Iterable[Job]) -> Generator[T]:
-        tasks = (delayed(_on_worker)(task, self._source, *job) for job in jobs)
+        # Under Dask, joblib scatters a large argument, which is then lost with the worker that
+        # holds it. It leaves a list alone.
+        tasks = (delayed(_on_worker)(self._source, [task, *job]) for job in jobs)
         yield from Parallel(self.n_jobs, return_as="generator")(tasks)
 
     def close(self) -> None:
         self._cleanup.close()
 
 
-def _on_worker(task: Callable[..., T], learner: Learner | str, masks: Array, seeds: Array) -> T:
+def _on_worker(learner: Learner | str, call: list[Any]) -> Any:
+    task, masks, seeds = call
     if isinstance(learner, str):
         from memorable.datamodel.running.cluster import fetch
 
@@ -123,9 +138,9 @@ def _on_worker(task: Callable[..., T], learner: Learner | str, masks: Array, see
     return task(learner, masks, seeds)
 
 
-def _dask_client() -> Any:
+def _dask_backend() -> Any:
     backend = get_active_backend()[0]
-    return backend.client if type(backend).__name__ == "DaskDistributedBackend" else None
+    return backend if type(backend).__name__ == "DaskDistributedBackend" else None
 
 
 class StackedEngine(Engine):
@@ -141,16 +156,7 @@ class StackedEngine(Engine):
 
     def run(self, jobs: Iterable[Job]) -> Generator[Result]:
         for masks, seeds in jobs:
-            outputs, done = np.empty((len(masks), self.learner.full_outputs.size)), 0
-            while done < len(masks):
-                part = slice(done, min(done + self.size, len(masks)))
-                try:
-                    self._train(masks[part], seeds[part], outputs[part])
-                    done = part.stop
-                except (MemoryError, RuntimeError) as error:
-                    if not is_out_of_memory(error) or part.stop - done == 1:
-                        raise
-                    self.size = (part.stop - done) // 2
+            outputs = np.concatenate(list(self._in_stacks(self._outputs, masks, seeds)))
             cause, failed = None, ~np.isfinite(outputs).all(1)
             if failed.any() and not self.learner.stochastic:
                 # There is one optimum, so the model's own solver may find what the stack missed.
@@ -159,13 +165,35 @@ class StackedEngine(Engine):
 
     def apply(self, function: Reader[T], jobs: Iterable[Job]) -> Generator[T]:
         for job in jobs:
-            fits = self.stack.fits(*job)
-            if fits is None:
-                yield read_each(function, self.learner, *job)
+            fits: list[Fit | None] = []
+            for part in self._in_stacks(self.stack.fits, *job):
+                if part is None:
+                    yield read_each(function, self.learner, *job)
+                    break
+                fits += part
             else:
                 yield function(self.learner, fits, None)
 
-    def _train(self, masks: Array, seeds: Array, outputs: Array) -> None:
+    def _in_stacks(
+        self, train: Callable[[Array, Array], T], masks: Array, seeds: Array
+    ) -> Generator[T]:
+        """``train`` on one stack after another. One that runs out of memory is halved."""
+        while count := min(self.size, len(masks)):
+            try:
+                result = train(masks[:count], seeds[:count])
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error) or count == 1:
+                    raise
+                self.size = count // 2
+            else:
+                masks, seeds = masks[count:], seeds[count:]
+                yield result
+
+    def _outputs(self, masks: Array, seeds: Array) -> Array:
         latent = self.stack.train(masks, seeds)
-        for part in chunks(len(masks), 16 * self.learner.measure.target.numel()):
+        outputs = np.empty((len(masks), self.learner.full_outputs.size))
+        # Small chunks stay in a processor's cache. Elsewhere each one costs a wait.
+        cost = self.learner.measure.target.numel() * (16 if latent.is_cpu else 1)
+        for part in chunks(len(masks), cost):
             outputs[part] = self.learner.outputs(latent[part])
+        return outputs
