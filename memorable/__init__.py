@@ -11,6 +11,7 @@ if TYPE_CHECKING:  # what type checkers and editors see
     from memorable.applications.explain import explain_prediction as explain_prediction
     from memorable.applications.flip_set import find_flip_set as find_flip_set
     from memorable.applications.label_issues import find_label_issues as find_label_issues
+    from memorable.applications.metric_influence import metric_influence as metric_influence
     from memorable.applications.sampler import MemorableSampler as MemorableSampler
     from memorable.datamodel import LocalDatamodel as LocalDatamodel
     from memorable.datamodel import plan_budget as plan_budget
@@ -33,6 +34,7 @@ _MODULES = {
     "LocalDatamodel": "datamodel",
     "plan_budget": "datamodel",
     "find_label_issues": "applications.label_issues",
+    "metric_influence": "applications.metric_influence",
     "memory_damage": "applications.damage",
     "MemorableSampler": "applications.sampler",
     "find_flip_set": "applications.flip_set",

@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
+from torch import Tensor
 
 from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.estimators.pipelines import is_sampler
 from memorable.estimators.unwrap import Subject
 from memorable.families.linear.trainer import LinearFit
 from memorable.fit import Fit
+from memorable.fit.group_removal import GroupRemoval
+from memorable.fit.groups import Groups
 from memorable.rows import Rows
 from memorable.validation import check_number, encode_labels
 
@@ -30,11 +33,31 @@ class Goal(ABC):
     def gaps(self, fit: Fit) -> tuple[Array, Array]:
         """The gap of each way ``(R,)``, and its gradient in the latent ``(R, C)``."""
 
-    def effects(self, fit: Fit) -> Array:
-        """Each way's gap with each row minus without it, ``(R, n)``; NaN counts as 0."""
-        steps = fit.scores.steps.to(fit.device)
-        effects = to_numpy(fit.posterior.effects(self.queries, fit.rows, steps))
-        return np.asarray(self.gaps(fit)[1] @ np.nan_to_num(effects[0] - effects[1:].sum(0)).T)
+    def describe(self, before: Fit, after: Fit) -> str:
+        """What a refit changes, in words."""
+        values = self.value(before), self.value(after)
+        shown = [f"{each:.4g}" if isinstance(each, float) else repr(each) for each in values]
+        return f"the {self.name} from {shown[0]} to {shown[1]}"
+
+    def effects(self, fit: Fit, groups: Groups | None) -> Array:
+        """Each way's gap with each row or group minus without it, ``(R, n)`` or ``(R, G)``.
+
+        They only rank, so an undefined row counts as 0, and an undefined group as its rows' sum.
+        """
+
+        def on_gaps(effects: Tensor) -> Array:
+            return np.asarray(ways @ to_numpy(effects[0] - effects[1:].sum(0)).T)
+
+        ways = self.gaps(fit)[1]
+        by_row = np.nan_to_num(on_gaps(fit.effects(self.queries)))
+        if groups is None:
+            return by_row
+        summed = np.stack([groups.totals(each) for each in by_row])
+        if not fit.has_scores:
+            return summed
+        parts = GroupRemoval.by_steps(fit, groups).effects(self.queries)
+        whole = np.hstack([on_gaps(effects) for _, effects in parts])
+        return np.where(np.isnan(whole), summed, whole)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Flip sets: a few training rows without which a prediction or a coefficient's sign changes."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -10,18 +10,16 @@ from sklearn.base import is_classifier
 from sklearn.utils import check_random_state
 from tqdm.auto import tqdm
 
-from memorable.applications.flip_goals import Goal, choose_goal
+from memorable.applications.flip_goals import CoefficientSide, choose_goal
+from memorable.applications.flip_search import Search
+from memorable.applications.significance import NotSignificant
 from memorable.devices import Array
 from memorable.estimators.base import MemorableModel
 from memorable.estimators.linear import LinearModel
-from memorable.estimators.unwrap import final_model, unwrap
-from memorable.fit import Fit
-from memorable.ranking import top_rows
+from memorable.estimators.unwrap import Subject, final_model, unwrap
+from memorable.fit.groups import Groups
 from memorable.rows import select_rows
-from memorable.validation import check_number
-
-# In a set up to this size, each row is tried for whether it can be put back.
-_POLISHED = 16
+from memorable.validation import check_number, check_option
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,10 +35,12 @@ class FlipSet:
     index : array-like
         The same rows, by the index of your DataFrame where that is known.
     before, after : label or float
-        The class, prediction, probability or coefficient with all rows, and from the refit without
-        these. ``after`` is ``None`` if none were found.
+        The class, prediction, probability, coefficient or p-value with all rows, and from the refit
+        without these. ``after`` is ``None`` if none were found.
     n_refits : int
         The models that the search trained.
+    groups : ndarray or None
+        With ``groups``, the labels of those that were removed; ``rows`` then holds all their rows.
     message : str
         The outcome in words, which ``print`` shows.
 
@@ -60,6 +60,7 @@ class FlipSet:
     after: Any
     n_refits: int
     message: str
+    groups: Array | None = None
 
     def __bool__(self) -> bool:
         return self.found
@@ -77,6 +78,9 @@ def find_flip_set(
     coefficient: int | str | None = None,
     threshold: float | None = None,
     target: Any = None,
+    significance: float | None = None,
+    standard_error: str = "model",
+    groups: Any = None,
     max_rows: float = 0.1,
     candidates: Any = None,
     n_repeats: int = 3,
@@ -108,6 +112,17 @@ def find_flip_set(
     target : label or int, default=None
         The class that the prediction is to become; by default, any other. For a coefficient or a
         regressor with several outputs, the class or the position of the target that is meant.
+    significance : float, default=None
+        With ``coefficient``: a level such as 0.05. The coefficient is then to stop being
+        significantly different from 0 (or from ``threshold``) on its present side, by a two-sided
+        test whose standard error is computed anew from each refit.
+    standard_error : {"model", "jackknife"}, default="model"
+        For ``significance``. ``"model"`` is the one that R and statsmodels print; under a penalty
+        it is the posterior standard deviation. ``"jackknife"`` is ``coef_se(groups)``, which allows
+        for unequal noise and for correlation within groups.
+    groups : array-like of shape (n_rows,), default=None
+        A label for each training row. Only whole groups are then removed, and ``max_rows`` counts
+        groups. A group is a candidate if all its rows are.
     max_rows : int or float, default=0.1
         The budget: the most rows to remove, or their share of all rows, rounded up. The last row
         of a class is never removed.
@@ -144,42 +159,57 @@ def find_flip_set(
     else:
         check_number("max_rows, as a share,", max_rows, above=0, at_most=1)
     check_number("n_repeats", n_repeats, at_least=1, integer=True)
+    check_number("significance", significance, above=0, below=1, also=[None])
+    check_option("standard_error", standard_error, ("model", "jackknife"))
+    if significance is not None and coefficient is None:
+        raise ValueError("significance needs a coefficient, in place of query.")
+    if significance is None and standard_error != "model":
+        raise ValueError("standard_error needs significance, a level such as 0.05.")
     generator, subject = check_random_state(random_state), unwrap(estimator, X, y)
-    fit, free = subject.fit, subject.present
-    goal = choose_goal(subject, query, coefficient, threshold, target)
+    fit, goal = subject.fit, choose_goal(subject, query, coefficient, threshold, target)
+    groups = None if groups is None else subject.groups(groups)
+    if significance is not None and isinstance(goal, CoefficientSide):
+        goal = NotSignificant.of(fit, goal, significance, standard_error, groups)
+    n_units, free = _removable(subject, groups, candidates)
     # Rounded first, since 0.07 * 100 is a little over 7.
-    budget = math.ceil(
-        max_rows if isinstance(max_rows, Integral) else round(max_rows * len(free), 9)
-    )
-    if candidates is not None:
-        if subject.n_given is None:
-            raise ValueError("candidates need X, when a sampler has dropped rows.")
-        allowed = select_rows(candidates, subject.n_given, subject.index, "candidates")
-        free = free[np.isin(subject.positions[free], allowed)]
+    budget = math.ceil(max_rows if isinstance(max_rows, Integral) else round(max_rows * n_units, 9))
     seeds = generator.randint(2**30, size=(n_repeats - 1) * fit.trainer.stochastic).tolist()
 
     with tqdm(desc="Searching", unit=" refits", delay=2, leave=False) as progress:
-        search = _Search(fit, goal, seeds, progress)
+        search = Search(fit, goal, groups, seeds, progress)
         removed = search.run(free, budget)
-    rows, before = subject.positions[removed], goal.value(fit)
-    if len(rows):
-        after = search.flips[frozenset(removed.tolist())]
-        shown = [
-            f"{each:.4g}" if isinstance(each, float) else repr(each) for each in (before, after)
-        ]
+    rows, units = subject.positions[search.rows_of(removed)], "rows" if groups is None else "groups"
+    if search.flipped is not None:
+        after, size = goal.value(search.flipped), "" if groups is None else f" ({len(rows):,} rows)"
         message = (
-            f"Without {len(rows):,} of the {len(subject.present):,} rows, a refit changes the "
-            f"{goal.name} from {shown[0]} to {shown[1]}."
+            f"Without {len(removed):,} of the {n_units:,} {units}{size}, a refit changes "
+            f"{goal.describe(fit, search.flipped)}."
         )
     else:
         after, closed = None, 1 - search.least_gap / max(goal.gaps(fit)[0].min(), 1e-300)
         reached = f"at best, {max(closed, 0):.0%} of the gap was closed"
         message = (
-            f"No set of up to {budget:,} rows was found that flips the {goal.name}: "
+            f"No set of up to {budget:,} {units} was found that flips the {goal.name}: "
             f"{reached if closed < 1 else 'some flipped it, but not under every seed'}."
         )
     index = rows if subject.index is None else subject.index[rows]
-    return FlipSet(bool(len(rows)), rows, index, before, after, search.n_refits, message)
+    labels = None if groups is None else groups.labels[removed]
+    values = goal.value(fit), after
+    return FlipSet(bool(len(rows)), rows, index, *values, search.n_refits, message, labels)
+
+
+def _removable(subject: Subject, groups: Groups | None, candidates: Any) -> tuple[int, Array]:
+    """How many rows or groups have weight, and those of them that may be removed."""
+    present = subject.fit.weight > 0
+    barred = np.zeros_like(present)
+    if candidates is not None:
+        if subject.n_given is None:
+            raise ValueError("candidates need X, when a sampler has dropped rows.")
+        chosen = select_rows(candidates, subject.n_given, subject.index, "candidates")
+        barred = present & ~np.isin(subject.positions, chosen)
+    if groups is not None:
+        present, barred = groups.totals(present) > 0, groups.totals(barred) > 0
+    return int(present.sum()), np.flatnonzero(present & ~barred)
 
 
 def _check_question(model: MemorableModel, query: Any, coefficient: Any, threshold: Any) -> None:
@@ -190,83 +220,3 @@ def _check_question(model: MemorableModel, query: Any, coefficient: Any, thresho
         raise ValueError(f"{type(model).__name__} has no coefficients; give a query instead.")
     if query is not None and threshold is None and not is_classifier(model):
         raise ValueError("A regressor's prediction flips by crossing a threshold; give one.")
-
-
-@dataclass
-class _Search:
-    """A greedy search in which every verdict comes from a real refit."""
-
-    fit: Fit
-    goal: Goal
-    #: The seeds under which a flip must hold, besides the model's own.
-    seeds: list[int]
-    progress: Any
-    n_refits: int = 0
-    least_gap: float = math.inf
-    #: The value after each set that flipped.
-    flips: dict[frozenset[int], Any] = field(default_factory=dict)
-
-    def run(self, free: Array, budget: int) -> Array:
-        """A set that flips, or no rows."""
-        self.least_gap = float(self.goal.gaps(self.fit)[0].min())
-        current, removed = self.fit, free[:0]
-        while len(batch := self._next_rows(current, free, len(removed), budget)):
-            n_failed, removed = len(removed), np.r_[removed, batch]
-            current, free = self._refit(removed), np.setdiff1d(free, batch)
-            if self._has_flipped(removed, current):
-                return self._polish(self._shorten(removed, n_failed))
-        return free[:0]
-
-    def _next_rows(self, current: Fit, free: Array, n_gone: int, budget: int) -> Array:
-        """Half of the rows that the formula says are still needed, on the most promising way."""
-        plans, room = [], budget - n_gone
-        for gap, effect in zip(self.goal.gaps(current)[0], self.goal.effects(current), strict=True):
-            rows = _spare(current, free[top_rows(effect[free], (effect[free] > 0).sum())])[:room]
-            left = gap - np.r_[0, effect[rows].cumsum()]
-            plans.append((np.count_nonzero(left >= 0) if left[-1] < 0 else room, left[-1], rows))
-        n_needed, _, rows = min(plans, key=lambda plan: plan[:2])
-        # Steps grow with the set, which bounds the refits even where the formula is far off.
-        return rows[: max(1, n_needed // 2, n_gone // 8)]
-
-    def _shorten(self, rows: Array, n_failed: int) -> Array:
-        """Bisect the last batch, which may have overshot."""
-        while len(rows) > n_failed + 1:
-            middle = (n_failed + len(rows)) // 2
-            if self._has_flipped(rows[:middle]):
-                rows = rows[:middle]
-            else:
-                n_failed = middle
-        return rows
-
-    def _polish(self, rows: Array) -> Array:
-        """Put back single rows of a small set, until none can be."""
-        for place in range(len(rows) - 1, -1, -1) if 1 < len(rows) <= _POLISHED else []:
-            if self._has_flipped(fewer := np.delete(rows, place)):
-                return self._polish(fewer)
-        return rows
-
-    def _has_flipped(self, rows: Array, refit: Fit | None = None) -> bool:
-        refit = refit or self._refit(rows)
-        gap = float(self.goal.gaps(refit)[0].min())
-        self.least_gap = min(self.least_gap, gap)
-        others = (self.goal.gaps(self._refit(rows, seed))[0].min() for seed in self.seeds)
-        if not (gap < 0 and all(other < 0 for other in others)):
-            return False
-        self.flips[frozenset(rows.tolist())] = self.goal.value(refit)
-        return True
-
-    def _refit(self, rows: Array, seed: int | None = None) -> Fit:
-        self.n_refits += 1
-        self.progress.update()
-        return self.fit.without(rows, seed)
-
-
-def _spare(fit: Fit, rows: Array) -> Array:
-    """The leading rows that can go together: a row of each class, or two in all, must stay."""
-    codes, present = fit.data.codes, fit.weight > 0
-    if codes is None:
-        return rows[: max(0, int(present.sum()) - 2)]
-    last = [
-        rows[codes[rows] == code][n - 1 :] for code, n in enumerate(np.bincount(codes[present]))
-    ]
-    return rows[~np.isin(rows, np.concatenate(last))]

@@ -13,14 +13,13 @@ from sklearn.utils.validation import check_is_fitted
 from memorable.devices import Array, as_output, resolve_device
 from memorable.estimators.inputs import InputForm, read_labels
 from memorable.estimators.state import VersionedEstimator, all_or_nothing, forget_fit
-from memorable.fit import Data, Fit, Trainer, removal
+from memorable.estimators.what_if import WhatIf
+from memorable.fit import Data, Fit, Trainer
 from memorable.fit.diagnostics import diagnostics
-from memorable.fit.influence import influence
-from memorable.fit.outputs import QueryOutput
 from memorable.likelihoods import Gaussian, Likelihood, Poisson
 from memorable.memory import chunks, explaining_shortage
 from memorable.ranking import top_rows
-from memorable.rows import Rows, row_index, select_rows
+from memorable.rows import Rows, row_index
 from memorable.validation import (
     check_flag,
     check_number,
@@ -45,7 +44,7 @@ def classifies(model: "MemorableModel") -> bool:
     return likelihood_name(model) == "categorical"
 
 
-class MemorableModel(VersionedEstimator, ABC):
+class MemorableModel(WhatIf, VersionedEstimator, ABC):
     """An estimator that says which rows it leans on, and what would change without them."""
 
     device: str | torch.device
@@ -300,86 +299,6 @@ class MemorableModel(VersionedEstimator, ABC):
         """
         return self._top_rows(-self.memorability(criterion), k, per_class)
 
-    def loo_predict(self, method: str = "predict", *, refine: bool = False) -> Array:
-        """Predict each training row as if it had been left out, from the one fit.
-
-        This is exact for ridge and for Gaussian GPs, and one Newton step otherwise. It warns
-        when the rows in ``loo_unreliable_`` are over 1% of the rows or 10% of the deviance.
-
-        Parameters
-        ----------
-        method : str, default="predict"
-            ``"predict"``, ``"latent"`` (the mean of ``predict_latent``), or for a classifier
-            ``"predict_proba"``, ``"predict_log_proba"`` or ``"decision_function"``.
-        refine : bool, default=False
-            Really refit without each row in ``loo_unreliable_``, at the cost of one fit each.
-
-        Returns
-        -------
-        predictions : ndarray
-            As from ``cross_val_predict(cv=LeaveOneOut(), method=method)``, except that all that
-            was tuned on the full data stays fixed.
-        """
-        self._check_method(method)
-        check_flag("refine", refine)
-        return removal.loo_predict(self._fit, method, refine=refine)
-
-    def influence(self, X: Any, y: Any = None, *, output: str = "auto") -> Array:
-        """Estimate each query's output with each training row, minus without it.
-
-        Parameters
-        ----------
-        X : array-like of shape (n_queries, n_features)
-            Queries.
-        y : array-like of shape (n_queries,), default=None
-            Their labels or targets, for a margin or a loss. A classifier's default is the class
-            that the full model predicts.
-        output : {"auto", "latent", "loss", "margin"}, default="auto"
-            A margin is ``log p / (1 - p)`` of class ``y``, at the latent mean. ``"auto"`` is the
-            margin for a classifier and the latent for a regressor.
-
-        Returns
-        -------
-        influence : ndarray of shape (n_queries, n_rows) or (n_queries, n_rows, n_outputs)
-            A row that supports a prediction has a positive margin and a negative loss. The third
-            axis is there only for the latent of a model with several outputs.
-        """
-        X = self._check_queries(X)
-        with explaining_shortage("Influence", _FEWER_QUERIES):
-            return influence(self._fit, X, QueryOutput.of(self._fit, X, y, output))
-
-    def predict_without(
-        self, X: Any, rows: Any, method: str = "predict", *, refine: bool = False
-    ) -> Array:
-        """Predict as if some training rows had been left out together.
-
-        This is one Newton step for the whole group, so it sees rows that mask each other. It is
-        exact for ridge and for Gaussian GPs. Otherwise it warns where the step is too long to
-        trust, as it often is for a large group that was chosen for its effect.
-
-        Parameters
-        ----------
-        X : array-like of shape (n_queries, n_features)
-            Queries.
-        rows : array-like of int, or boolean mask of shape (n_rows,)
-            Positions of the training rows to leave out. A pandas Series is matched by its index.
-        method : str, default="predict"
-            As in ``loo_predict``.
-        refine : bool, default=False
-            Really refit without the rows, with all that was tuned held fixed.
-
-        Returns
-        -------
-        predictions : ndarray
-            As from ``method``.
-        """
-        self._check_method(method)
-        check_flag("refine", refine)
-        X = self._check_queries(X)
-        rows = select_rows(rows, len(self.leverage_), self._fit.data.index)
-        with explaining_shortage("Removing these rows", "Pass fewer rows or queries at a time."):
-            return removal.predict_without(self._fit, X, rows, method, refine=refine)
-
     def diagnostics(self) -> "pd.DataFrame":
         """Collect every per-row score in one table.
 
@@ -404,10 +323,6 @@ class MemorableModel(VersionedEstimator, ABC):
         check_is_fitted(self)
         rows: Rows = self._form.queries(self, X)
         return rows
-
-    def _check_method(self, method: str) -> None:
-        check_is_fitted(self)
-        check_option("method", method, self._fit.likelihood.methods)
 
     def _top_rows(self, scores: Array, k: int, per_class: bool) -> Array:
         check_number("k", k, at_least=0, integer=True)

@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from memorable.devices import Array
-from memorable.estimators.base import MemorableModel
+from memorable.estimators.base import MemorableModel, classifies
 from memorable.estimators.inputs import InputForm
+from memorable.families.linear.coefficients import coef_without, jackknife_errors
 from memorable.families.linear.dfbeta import dfbeta
 from memorable.families.linear.forms import choose_form
 from memorable.families.linear.penalty_path import default_alphas, loo_deviances
 from memorable.families.linear.trainer import LinearFit, LinearTrainer
 from memorable.fit import Data
+from memorable.fit.intervals import jackknife_plus
 from memorable.likelihoods import Likelihood
 from memorable.validation import check_flag, check_number
 
@@ -47,6 +50,76 @@ class LinearModel(MemorableModel):
         check_is_fitted(self)
         check_flag("scaled", scaled)
         return dfbeta(self._fit, scaled=scaled)
+
+    def coef_without(self, rows: Any, *, refine: bool = False) -> Array:
+        """Estimate the coefficients as if some training rows had been left out together.
+
+        This is exact for ridge. Otherwise it is one Newton step, with a warning where that is too
+        long to trust.
+
+        Parameters
+        ----------
+        rows : array-like of int, or boolean mask of shape (n_rows,)
+            Positions of the training rows to leave out. A pandas Series is matched by its index.
+        refine : bool, default=False
+            Really refit without the rows, at the same penalty.
+
+        Returns
+        -------
+        coef : ndarray
+            Shaped as ``coef_``.
+        """
+        check_is_fitted(self)
+        check_flag("refine", refine)
+        return coef_without(self._fit, self._select(rows), refine=refine).reshape(self.coef_.shape)
+
+    def coef_se(self, groups: Any = None, *, refine: bool = False) -> Array:
+        """Estimate the coefficients' standard errors by the jackknife, from the one fit.
+
+        They come from the spread of the coefficients when each row is left out in turn, so they
+        hold when the noise differs between rows. They say nothing of a penalty's bias. It needs
+        ``hessian_="exact"``.
+
+        Parameters
+        ----------
+        groups : array-like of shape (n_rows,), default=None
+            A label for each training row. Whole groups are then left out, so that the errors hold
+            when the rows of a group are correlated.
+        refine : bool, default=False
+            Really refit without each row or group whose Newton step cannot be trusted.
+
+        Returns
+        -------
+        errors : ndarray
+            Shaped as ``coef_``.
+        """
+        check_is_fitted(self)
+        check_flag("refine", refine)
+        groups = None if groups is None else self._groups(groups)
+        return jackknife_errors(self._fit, groups, refine=refine).reshape(self.coef_.shape)
+
+    @available_if(lambda model: not classifies(model))  # type: ignore[untyped-decorator]
+    def predict_interval(self, X: Any, level: float = 0.9) -> Array:
+        """Predict bounds that hold a new row's target with a given probability, by jackknife+.
+
+        They assume only that new rows are drawn as the training rows were. The probability is an
+        average over queries, and the bounds are about as wide for every query.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features)
+            Queries.
+        level : float, default=0.9
+            The share of new targets that the bounds are to hold.
+
+        Returns
+        -------
+        bounds : ndarray of shape (n_queries, 2) or (n_queries, n_targets, 2)
+            The lower and the upper bound. Every row that has weight counts once towards them.
+        """
+        X = self._check_queries(X)
+        check_number("level", level, above=0, below=1)
+        return jackknife_plus(self._fit, X, level)
 
     def _check_params(self) -> None:
         check_flag("fit_intercept", self.fit_intercept)

@@ -23,6 +23,7 @@ from memorable.estimators.pipelines import (
 from memorable.estimators.same_rows import same_rows
 from memorable.fit import Fit
 from memorable.fit.diagnostics import as_table
+from memorable.fit.groups import Groups
 from memorable.rows import Rows, count_rows, row_index
 
 
@@ -55,6 +56,12 @@ class Subject:
         if codes is None:
             return [rows]
         return [rows[codes[rows] == code] for code in range(len(self.model.classes_))]
+
+    def groups(self, groups: Any) -> Groups:
+        """The groups of the model's rows, from a label for each row of the user's table."""
+        if self.n_given is None:
+            raise ValueError("groups need X, when a sampler has dropped rows.")
+        return Groups.read(groups, self.n_given, self.index).among(self.positions)
 
     def transform(self, X: Any) -> Any:
         """Queries as the model takes them."""

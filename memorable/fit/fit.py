@@ -3,7 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -113,6 +113,26 @@ class Fit(ABC):
     def unseen_variance(self, X: Rows) -> Tensor | float:
         """Prior variance in directions that the posterior leaves out; adds to ``(m, B, B)``."""
         return 0.0
+
+    def unspanned(self, X: Rows) -> Array:
+        """Which rows reach into those directions, so that a fit with them has more weights."""
+        return np.zeros(X.shape[0], dtype=bool)
+
+    def derivatives(
+        self, latent: Tensor, variance: Callable[[], Tensor], target: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The residual ``(m, C)`` and curvature ``(m, C, C)`` that training rows have at a latent.
+
+        Without a target they are those that are expected. Override to integrate over the latent.
+        """
+        curvature = self.likelihood.curvature(latent, target)
+        if target is None:
+            return torch.zeros_like(latent), curvature
+        return self.likelihood.residual(latent, target), curvature
+
+    def refit_on(self, data: Data) -> "Fit":
+        """A real refit on the same rows and more, with all that was tuned held fixed."""
+        return replace(self.trainer, data=data).train(data.weight, None, self)
 
     def loo_variance(self) -> Tensor:
         """The variance ``(n, B, B)`` that each training row's latent has in a refit without it."""

@@ -1,13 +1,16 @@
 """Each training row's effect on the outputs of queries."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from memorable.devices import CPU, Array, move, to_numpy, to_tensor
 from memorable.fit.fit import Fit
+from memorable.fit.group_removal import GroupRemoval
 from memorable.fit.outputs import QueryOutput
 from memorable.memory import chunks, require_memory
 from memorable.posterior.base import project
@@ -24,6 +27,41 @@ def influence(fit: Fit, X: Rows, measure: QueryOutput) -> Array:
         len(fit.weight),
         lambda part: measure.change(latent[part], fit.effects(X[part]), part),
     )
+
+
+def group_influence(removal: GroupRemoval, X: Rows, measure: QueryOutput) -> Array:
+    """As ``influence``, with one column for each group."""
+    latent, result = removal.fit.latent(X), _allocate(measure, len(removal.groups), "groups")
+    for run, effects in removal.effects(X):
+        result[:, run] = to_numpy(measure.change(latent, effects, slice(None)))
+    return result[..., 0] if result.shape[2] == 1 else result
+
+
+def most_influential(
+    fit: Fit, X: Rows, measure: QueryOutput, k: int, sign: Tensor | None
+) -> tuple[Array, Array]:
+    """The ``k`` rows with the highest influence times each query's ``sign``, or else in size.
+
+    Returns their positions and their influence, both ``(m, k)``. NaN comes last.
+    """
+    fit.warn_if_undefined()
+    latent, k = fit.latent(X), min(k, len(fit.weight))
+    require_memory(16 * len(latent) * k, f"{k:,} rows for each query", "Lower k.")
+    rows, effects = np.empty((len(latent), k), dtype=np.intp), np.empty((len(latent), k))
+    for part in _query_chunks(measure, len(fit.weight)):
+        values = measure.change(latent[part], fit.effects(X[part]), part)[..., 0]
+        keys = values.abs() if sign is None else sign[part] * values
+        top = keys.nan_to_num_(-torch.inf).topk(k).indices
+        rows[part], effects[part] = to_numpy(top), to_numpy(values.gather(1, top))
+    return rows, effects
+
+
+def helpful_sign(fit: Fit, X: Rows, y: Any, measure: QueryOutput) -> Tensor:
+    """``(m, 1)``: 1 where a row helps a query by raising its output, and -1 by lowering it."""
+    if measure.name == "latent" and y is not None:
+        towards = QueryOutput.of(fit, X, y, "loss").target
+        return torch.where(fit.likelihood.residual(fit.latent(X), towards) < 0, -1, 1)
+    return measure.target.new_full((X.shape[0], 1), -1 if measure.name == "loss" else 1)
 
 
 class Centre:
@@ -67,16 +105,27 @@ class Centre:
 
 def _per_query(measure: QueryOutput, n_rows: int, compute: Callable[[slice], Tensor]) -> Array:
     """Fill an ``(m, n_rows[, C])`` result, a chunk of queries at a time."""
+    result = _allocate(measure, n_rows, "rows")
+    for part in _query_chunks(measure, n_rows):
+        result[part] = to_numpy(compute(part))
+    return result[..., 0] if result.shape[2] == 1 else result
+
+
+def _allocate(measure: QueryOutput, count: int, what: str) -> Array:
     n_queries, n_latent = measure.target.shape
     width = n_latent if measure.name == "latent" else 1
-    # Each chunk is one pass over the training rows, so these chunks are larger than usual.
-    parts = list(chunks(n_queries, n_rows * n_latent // 4))
+    at_once = next(chunks(n_queries, count * n_latent // 4)).stop
     require_memory(
-        8 * n_rows * (n_queries * width + parts[0].stop * n_latent),
-        f"The influence of {n_rows:,} rows on {n_queries:,} queries",
-        "Pass fewer queries at a time.",
+        8 * count * (n_queries * width + at_once * n_latent),
+        f"The influence of {count:,} {what} on {n_queries:,} queries",
+        "Pass fewer queries at a time, or use most_influential or metric_influence.",
     )
-    result = np.empty((n_queries, n_rows, width))
-    for part in tqdm(parts, desc="Influence", unit="chunk", delay=5, leave=False):
-        result[part] = to_numpy(compute(part))
-    return result[..., 0] if width == 1 else result
+    return np.empty((n_queries, count, width))
+
+
+def _query_chunks(measure: QueryOutput, n_rows: int) -> Iterable[slice]:
+    # Each chunk is one pass over the training rows, so these chunks are larger than usual.
+    n_queries, n_latent = measure.target.shape
+    parts = list(chunks(n_queries, n_rows * n_latent // 4))
+    bar: Iterable[slice] = tqdm(parts, desc="Influence", unit="chunk", delay=5, leave=False)
+    return bar

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from memorable.devices import CPU, Array, move, to_numpy, to_tensor
-from memorable.fit.fit import RELIABLE_STEP, Fit
+from memorable.fit.change import Change
+from memorable.fit.fit import RELIABLE_STEP
 from memorable.rows import Rows
 
 # A group whose rows move their own latents by less than this, in sum, needs no check.
@@ -17,18 +18,19 @@ _THIRD_ORDER = 0.02
 _IN_MEAN, _IN_LATENT = 0.03, 0.2
 
 
-def untrusted(fit: Fit, X: Rows, rows: Array, fall: Tensor, method: str) -> Array:
-    """The queries whose answer by ``method`` may be off, if these rows' removal is one step.
+def untrusted(change: Change, X: Rows, fall: Tensor, method: str) -> Array:
+    """The queries whose answer by ``method`` may be off, if this change is taken as one step.
 
     ``fall`` ``(m, C)`` is what that step does to their latents.
     """
-    likelihood, group = fit.likelihood, to_tensor(rows, CPU, None)
+    fit, likelihood = change.fit, change.fit.likelihood
     length = likelihood.step_length(fall)
     if fit.trainer.stochastic:  # its loss is not convex, so a further step would prove nothing
         return to_numpy(length > RELIABLE_STEP)
-    if fit.quadratic or likelihood.step_length(fit.scores.shift[group]).sum() < _SHORT:
+    alone = likelihood.step_length(fit.scores.shift[to_tensor(change.leaving, CPU, None)])
+    if fit.quadratic or (len(alone) == len(change.pull) and alone.sum() < _SHORT):
         return np.zeros(len(fall), dtype=bool)
-    found, further = fit.latent(X) - fall, 2 * _next_step(fit, X, rows)
+    found, further = fit.latent(X) - fall, 2 * _next_step(change, X)
     slack = _THIRD_ORDER * length[:, None] * fall
     errors = torch.stack([further + slack, further - slack])
     if method not in ("predict", "predict_proba"):
@@ -46,26 +48,18 @@ def untrusted(fit: Fit, X: Rows, rows: Array, fall: Tensor, method: str) -> Arra
     return to_numpy(~trusted.all(0))
 
 
-def _next_step(fit: Fit, X: Rows, rows: Array) -> Tensor:
+def _next_step(change: Change, X: Rows) -> Tensor:
     """What a second step under the same Hessian would add to the latents at ``X``."""
+    fit, Z, held, pull = change.fit, change.Z, change.held, change.pull
     likelihood, scores, posterior = fit.likelihood, fit.scores, fit.posterior
-    everyone, group = fit.rows, to_tensor(rows, CPU, None)
-    Z, target = everyone[rows], to_tensor(fit.data.target, fit.device)
-    held, pull, before, kept = move(
-        (
-            scores.held(group),
-            scores.pull(group),
-            scores.linearization.latent,
-            scores.weight.index_fill(0, group, 0),
-        ),
-        fit.device,
-    )
+    everyone, target = fit.rows, to_tensor(fit.data.target, fit.device)
+    kept = scores.weight.index_fill(0, to_tensor(change.leaving, CPU, None), 0)
+    before, kept = move((scores.linearization.latent, kept), fit.device)
     fall = posterior.remove(everyone, Z, held, pull)[0]
     # What the step left undone: the part of each residual's change that is not linear.
     left = likelihood.residual(before - fall, target) - likelihood.residual(before, target)
     left = kept[:, None, None] * (
         left[..., None] - likelihood.curvature(before, target) @ fall[..., None]
     )
-    none = held.new_zeros(()).expand(len(left), *held.shape[1:])
-    at_queries, at_group = (posterior.remove(each, everyone, none, left)[0] for each in (X, Z))
+    at_queries, at_group = (posterior.total_effect(each, everyone, left) for each in (X, Z))
     return at_queries + posterior.remove(X, Z, held, held @ at_group[..., None])[0]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memorable.devices import to_tensor
+from memorable.devices import Array, to_tensor
 from memorable.fit.fit import Fit
 from memorable.likelihoods import Likelihood
 from memorable.memory import chunks
@@ -30,6 +30,17 @@ def resolve_output(output: str, is_classifier: bool) -> str:
     return output
 
 
+def encode_targets(fit: Fit, y: Any, n_rows: int, rows: str = "queries") -> Array:
+    """The user's labels or targets for some other rows, as the fit's likelihood takes them."""
+    check_no_missing_targets(y)
+    classes, n_outputs = fit.data.classes, fit.data.target.shape[1]
+    values = check_targets(y) if classes is None else encode_labels(y, classes)
+    target = fit.likelihood.encode(values)
+    if target.shape != (n_rows, n_outputs):
+        raise ValueError(f"y has shape {np.shape(y)}, but there are {n_rows} {rows}.")
+    return target
+
+
 @dataclass(frozen=True)
 class QueryOutput:
     """One output for m queries, as a function of their latents."""
@@ -42,22 +53,15 @@ class QueryOutput:
     @classmethod
     def of(cls, fit: Fit, X: Rows, y: Any, output: str) -> "QueryOutput":
         """The output that is asked for, at validated queries with the user's labels or targets."""
-        likelihood, classes = fit.likelihood, fit.data.classes
-        name = resolve_output(output, likelihood.classifies)
-        shape = (X.shape[0], fit.data.target.shape[1])
-        check_no_missing_targets(y)
+        name = resolve_output(output, fit.likelihood.classifies)
         if name == "latent":
-            target = np.zeros(shape)
-        elif classes is not None:
-            labels = fit.predict(X, "predict") if y is None else y
-            target = likelihood.encode(encode_labels(labels, classes))
-        elif y is None:
-            raise ValueError("output='loss' needs the queries' targets y for a regressor.")
+            check_no_missing_targets(y)
+            target = np.zeros((X.shape[0], fit.data.target.shape[1]))
+        elif y is not None or fit.likelihood.classifies:
+            target = encode_targets(fit, fit.predict(X, "predict") if y is None else y, X.shape[0])
         else:
-            target = likelihood.encode(check_targets(y))
-        if target.shape != shape:
-            raise ValueError(f"y has shape {np.shape(y)}, but there are {shape[0]} queries.")
-        return cls(name, likelihood, to_tensor(target, fit.device))
+            raise ValueError("output='loss' needs the queries' targets y for a regressor.")
+        return cls(name, fit.likelihood, to_tensor(target, fit.device))
 
     def __call__(self, latent: Tensor, queries: slice = slice(None)) -> Tensor:
         """``(..., m, C)`` latents as ``(..., m, C)`` latents or ``(..., m, 1)`` other outputs."""

@@ -3,9 +3,11 @@
 import warnings
 
 import numpy as np
+from torch import Tensor
 
-from memorable.devices import CPU, Array, move, to_numpy, to_tensor
+from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning, name_rows
+from memorable.fit.change import Change, require_defined
 from memorable.fit.fit import Fit
 from memorable.fit.long_steps import untrusted
 from memorable.rows import Rows
@@ -22,7 +24,7 @@ def loo_step(fit: Fit, method: str) -> Array:
 def loo_predict(fit: Fit, method: str, *, refine: bool) -> Array:
     """``loo_step``, with the rows that it fails for either refitted or named in a warning."""
     if not refine:
-        _warn_if_unreliable(fit)
+        warn_if_unreliable(fit)
     result = loo_step(fit, method)
     if refine and len(rows := np.flatnonzero(fit.unreliable)):
         result[rows] = fit.refit_each(rows, method)
@@ -31,35 +33,47 @@ def loo_predict(fit: Fit, method: str, *, refine: bool) -> Array:
 
 def predict_without(fit: Fit, X: Rows, rows: Array, method: str, *, refine: bool) -> Array:
     """Predict without these rows: after one Newton step that removes them all, or a real refit."""
-    rows, scores = rows[fit.weight[rows] > 0], fit.scores
+    rows = rows[fit.weight[rows] > 0]
     if not len(rows):
         return fit.predict(X, method)
     if refine:
-        if len(rows) == np.count_nonzero(fit.weight):
-            raise ValueError("No row is left to refit on.")
-        return fit.without(rows).predict(X, method)
-    group = to_tensor(rows, CPU, None)
-    held, pull = move((scores.held(group), scores.pull(group)), fit.device)
-    fall, variance = fit.posterior.remove(X, fit.rows[rows], held, pull)
-    if fall.isnan().any():
-        raise ValueError(
-            "The rows that are left do not determine the fit, up to rounding, so the "
-            "prediction is undefined. Remove fewer rows, or strengthen the penalty."
-        )
-    if (
-        not _warn_if_class_removed(fit, rows)
-        and (off := untrusted(fit, X, rows, fall, method)).any()
-    ):
+        return refit_without(fit, rows).predict(X, method)
+    fit.data.check_unchanged()
+    change = Change.without(fit, rows)
+    fall, variance = change.at(X)
+    _check_step(change, X, fall, method, "for query {}")
+    return fit.respond(fit.latent(X) - fall, variance, method)
+
+
+def refit_without(fit: Fit, rows: Array) -> Fit:
+    """A real refit without these rows, which all have weight."""
+    if len(rows) == np.count_nonzero(fit.weight):
+        raise ValueError("No row is left to refit on.")
+    return fit.without(rows)
+
+
+def checked_steps(change: Change) -> Tensor:
+    """The steps of rows that leave together, with a warning if they are too long to trust."""
+    steps, fall = change.steps()
+    _check_step(change, change.Z, fall, "latent", "as a whole")
+    return steps
+
+
+def _check_step(change: Change, X: Rows, fall: Tensor, method: str, where: str) -> None:
+    require_defined(fall)
+    if _warn_if_class_removed(change.fit, change.leaving):
+        return
+    if (off := untrusted(change, X, fall, method)).any():
         warnings.warn(
             "One Newton step is too long to trust for this group, so the answer may be far from a "
-            f"refit's for query {name_rows(off)}. Pass refine=True to refit.",
+            f"refit's {where.format(name_rows(off))}. Pass refine=True to refit.",
             UnreliableScoresWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
-    return fit.respond(fit.latent(X) - fall, lambda: variance() + fit.unseen_variance(X), method)
 
 
-def _warn_if_unreliable(fit: Fit) -> None:
+def warn_if_unreliable(fit: Fit) -> None:
+    """Name the rows whose leave-one-out step is undefined, or unreliable enough to matter."""
     fit.warn_if_undefined()
     scores = fit.scores
     flagged = fit.unreliable & ~to_numpy(scores.undefined)
@@ -78,7 +92,7 @@ def _warn_if_unreliable(fit: Fit) -> None:
 
 def _warn_if_class_removed(fit: Fit, rows: Array) -> bool:
     codes, classes, present = fit.data.codes, fit.data.classes, fit.weight > 0
-    if codes is None or classes is None:
+    if codes is None or classes is None or fit.quadratic:
         return False
     present[rows] = False
     lost = np.setdiff1d(codes[rows], codes[present])
@@ -87,6 +101,6 @@ def _warn_if_class_removed(fit: Fit, rows: Array) -> bool:
             f"No row of class {classes[lost].tolist()} is left, and one Newton step "
             "understates that change. Pass refine=True to refit.",
             UnreliableScoresWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     return bool(len(lost))

@@ -10,7 +10,7 @@ from torch import Tensor
 from memorable.codec import stored
 from memorable.devices import Array, to_numpy, to_tensor
 from memorable.families.gp.kernels import Kernel
-from memorable.memory import chunks
+from memorable.memory import chunks, require_memory
 from memorable.posterior.features import FeatureMap, Features
 from memorable.rows import Matrix
 
@@ -49,6 +49,25 @@ class Whitening(FeatureMap):
     def remainder(self, X: Matrix) -> Tensor:
         """The prior variance that the features leave out, ``(n,)``."""
         return torch.cat([self._remainder(X[rows], part) for rows, part in self(X).chunks()])
+
+    @property
+    def rounding(self) -> float:
+        """A remainder up to this is rounding error."""
+        return _RANK_TOLERANCE * float(self.kernel.diagonal(self.points).max())
+
+    def extended(self, X: Tensor, floor: float) -> "Whitening":
+        """With enough of these rows as further points that no remainder exceeds ``floor``."""
+        phi, remainder = self.project(to_numpy(X))
+        X, phi = X[remainder > floor], phi[remainder > floor]
+        if not len(X):
+            return self
+        require_memory(8 * 3 * len(X) ** 2, f"{len(X):,} new inducing points", "Add fewer rows.")
+        schur = to_numpy(self.kernel(X, X) - phi @ phi.T)
+        lower, pivots, rank, _ = dpstrf(schur, tol=floor, lower=True)
+        chosen = to_tensor(pivots[:rank] - 1, X.device, torch.int64)
+        factor = torch.block_diag(self.factor, to_tensor(np.tril(lower[:rank, :rank]), X.device))
+        factor[len(self.points) :, : len(self.points)] = phi[chosen]
+        return Whitening(self.kernel, torch.cat([self.points, X[chosen]]), factor)
 
     def _read(self, X: Tensor) -> Tensor:
         return whiten(self.kernel(X, self.points), self.factor)

@@ -1,7 +1,7 @@
 """A GP under a fixed prior, and its fit."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, cast
 
@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from memorable.codec import stored
-from memorable.devices import CPU, Array, move, to_tensor
+from memorable.devices import CPU, Array, move, to_numpy, to_tensor
 from memorable.families.gp.convergence import check_fixed_point, warn_if_far
 from memorable.families.gp.elbo import Objective, Sites
 from memorable.families.gp.inducing import Whitening
 from memorable.families.gp.posterior import AtRows, Factorized, Process, linearize
 from memorable.families.gp.solver import solve
 from memorable.families.gp.stack import GaussianStack, SiteStack
-from memorable.fit import Fit, Linearization, Stack, StackPlan, Trainer
+from memorable.fit import Data, Fit, Linearization, Stack, StackPlan, Trainer
 from memorable.memory import chunks
 from memorable.posterior.formulas import variance_without
 from memorable.rows import Matrix
@@ -95,6 +95,29 @@ class GPFit(Fit):
     def unseen_variance(self, X: Matrix) -> Tensor:
         remainder = move(self.trainer.whitening, self.device).remainder(X)
         return torch.diag_embed(remainder[:, None].expand(-1, len(self.process.coef)))
+
+    def unspanned(self, X: Matrix) -> Array:
+        return to_numpy(move(self.trainer.whitening, self.device).remainder(X)) > self._left_out()
+
+    def derivatives(
+        self, latent: Tensor, variance: Callable[[], Tensor], target: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        if self.likelihood.quadratic:
+            return super().derivatives(latent, variance, target)
+        marginals, zeros = variance().diagonal(dim1=1, dim2=2), torch.zeros_like(latent)
+        known = zeros if target is None else target  # the curvature is the same for any target
+        expected = self.likelihood.expect(latent, marginals.clamp(min=0), known)
+        return zeros if target is None else expected.residual, expected.curvature
+
+    def refit_on(self, data: Data) -> Fit:
+        new = to_tensor(data.X[len(self.weight) :], CPU)
+        whitening = self.trainer.whitening.extended(new, self._left_out())
+        return replace(self.trainer, data=data, whitening=whitening).train(data.weight)
+
+    def _left_out(self) -> float:
+        """The most prior variance that the inducing points leave out of a training row."""
+        whitening = move(self.trainer.whitening, self.device)
+        return max(float(whitening.remainder(self.rows).max()), whitening.rounding)
 
     def loo_variance(self) -> Tensor:
         # q's own variance, as a refit would have it, and not that of the coupled classes.

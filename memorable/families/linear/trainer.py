@@ -29,6 +29,8 @@ from memorable.rows import Matrix
 _TOLERABLE_ERROR = 1e-4
 # A coefficient is determined if less than this share of its direction lies outside the rows' span.
 _IDENTIFIED = 1e-12
+# A part of a row that is this small, beside the whole, is rounding error.
+_ROUNDING = 1e-12
 
 
 @stored("linear.trainer")
@@ -199,6 +201,14 @@ class LinearFit(Fit):
             # Softmax never sees the sum of its logits, so that direction keeps its prior.
             unseen = unseen + (squared_lengths(X, 0 * design.mean)[:, None, None] - omitted) / size
         return unseen / delta
+
+    def unspanned(self, X: Matrix) -> Array:
+        design = move(self.solution.design, self.device)
+        if design.basis is None:
+            return super().unspanned(X)
+        # Where the omitted part is a difference of squares, it keeps only half the digits.
+        rounding = _ROUNDING if design.null is None else _ROUNDING**2
+        return to_numpy(design.omitted(X) > rounding * squared_lengths(X, design.mean))
 
     def dispersion(self) -> Tensor:
         return dispersion(self) if self.likelihood.free_dispersion else super().dispersion()

@@ -1,0 +1,103 @@
+"""Which training rows, or groups of them, hurt a held-out score."""
+
+from typing import TYPE_CHECKING, Any
+
+from memorable.estimators.unwrap import by_position, unwrap
+from memorable.fit.diagnostics import as_table
+from memorable.fit.group_removal import GroupRemoval
+from memorable.fit.groups import check_refine
+from memorable.fit.metric import METRICS, Metric, group_effects, row_effects
+from memorable.memory import explaining_shortage
+from memorable.ranking import top_rows
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@explaining_shortage("The influence on the metric", "Use fewer held-out rows, or smaller groups.")
+def metric_influence(
+    estimator: Any,
+    X: Any = None,
+    y: Any = None,
+    *,
+    X_test: Any,
+    y_test: Any,
+    metric: Any = "loss",
+    groups: Any = None,
+    refine: bool = False,
+) -> "pd.DataFrame":
+    """Rank the training rows, or groups of them, by how much they worsen a held-out metric.
+
+    Read more in the :ref:`guide <harmful_rows>`.
+
+    Parameters
+    ----------
+    estimator : estimator or Pipeline
+        A model that has ``influence``, or a Pipeline or search that ends in one. If it is not
+        fitted, a clone is fitted on ``X`` and ``y``.
+    X, y : array-like, default=None
+        The training rows and their labels or targets. A fitted Pipeline needs ``X`` only to know
+        the index of your DataFrame.
+    X_test : array-like of shape (n_queries, n_features)
+        Held-out rows, as ``estimator.predict`` takes them.
+    y_test : array-like of shape (n_queries,) or (n_queries, n_targets)
+        Their labels or targets. It may be ``None`` if your own ``metric`` needs none.
+    metric : {"loss", "error"} or callable, default="loss"
+        A metric is lower when better. ``"loss"`` is the mean of the loss that the model minimises:
+        the log-loss for a classifier, and half the squared error for ridge. ``"error"`` is a
+        regressor's mean squared error, or the mean probability that a classifier gives to wrong
+        classes. A function ``metric(y, prediction)`` gets torch tensors, and returns one number by
+        differentiable operations. For a classifier, ``y`` holds positions in ``classes_`` and
+        ``prediction`` has a column of probabilities for each class. All are taken at the latent
+        mean.
+    groups : array-like of shape (n_rows,), default=None
+        A label for each training row. Each group is then left out as a whole.
+    refine : bool, default=False
+        Really refit without each group whose Newton step cannot be trusted.
+
+    Returns
+    -------
+    table : DataFrame
+        The most harmful first. ``effect`` is the metric with the row or group minus without it, so
+        it is positive for a harmful one. Rows come under the index of your DataFrame, with their
+        positions in ``row``; their effects are of first order in the change of the predictions.
+        Groups have their labels in ``group``, and the metric is computed anew without each.
+
+    See Also
+    --------
+    LocalDatamodel : With ``scoring``, the same by retraining, for any model and any scorer.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from memorable import MemorableLogistic, metric_influence
+    >>> X, y = load_iris(return_X_y=True)
+    >>> y[4] = 2  # a wrong label
+    >>> table = metric_influence(
+    ...     MemorableLogistic(), X[::2], y[::2], X_test=X[1::2], y_test=y[1::2]
+    ... )
+    >>> table.row.iloc[0].item()
+    2
+    """
+    if not callable(metric) and not (isinstance(metric, str) and metric in METRICS):
+        raise ValueError(
+            f"metric must be one of {list(METRICS)}, or a function; got {metric!r}. For a "
+            "scikit-learn scorer, use LocalDatamodel(scoring=...)."
+        )
+    if y_test is None and not callable(metric):
+        raise ValueError(f"metric={metric!r} needs y_test.")
+    check_refine(refine, groups)
+    subject = unwrap(estimator, X, y)
+    fit, queries = subject.fit, subject.rows(X_test)
+    measure = Metric.of(fit, queries, y_test, metric)
+    if groups is None:
+        effects = row_effects(fit, queries, measure)
+        order = top_rows(effects, len(effects))
+        table: pd.DataFrame = by_position(
+            subject.positions[order], subject.index, {"effect": effects[order]}
+        )
+        return table
+    removal = GroupRemoval.of(fit, subject.groups(groups), refine=refine)
+    effects = group_effects(removal, queries, measure)
+    order = top_rows(effects, len(effects))
+    return as_table({"group": removal.groups.labels[order], "effect": effects[order]}, order)

@@ -1,0 +1,169 @@
+"""Leaving out each group in turn, as a whole."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from memorable.devices import CPU, Array, move, to_numpy, to_tensor
+from memorable.exceptions import UnreliableScoresWarning
+from memorable.fit.change import Change
+from memorable.fit.fit import Fit
+from memorable.fit.groups import Groups
+from memorable.fit.long_steps import untrusted
+from memorable.memory import chunks
+from memorable.rows import Rows
+
+# A step that moves none of its group's own latents by this much is trusted without a check.
+_PLAINLY_SHORT = 0.3
+
+
+@dataclass(frozen=True)
+class GroupRemoval:
+    """What leaving out each group does: by one Newton step for all its rows, or by a real refit."""
+
+    fit: Fit
+    groups: Groups
+    #: ``(n, B, T)``: the effects of a group's steps add up to the group's. NaN if it is undefined.
+    steps: Tensor
+    #: ``(n, C)``: each row's latent with its group minus without it.
+    shift: Tensor
+    #: ``(G,)``: the groups whose answers come from refits.
+    refitted: Array
+
+    @classmethod
+    def of(
+        cls, fit: Fit, groups: Groups, *, refine: bool, method: str = "latent"
+    ) -> "GroupRemoval":
+        """Groups whose step cannot be trusted for ``method`` are refitted, or else named."""
+        present = groups.totals(fit.weight) > 0
+        if present.sum() < 2:
+            raise ValueError("groups must hold two groups or more whose rows have weight.")
+        sole = _sole_holders(fit, groups)
+        if not fit.has_scores:
+            if not refine:
+                raise ValueError(
+                    "This model has no formula for leaving out a whole group. Pass refine=True to "
+                    "refit it once for each group, or use LocalDatamodel.fit(groups=...)."
+                )
+            if sole.any():
+                raise ValueError(
+                    f"This model cannot be refitted without {groups.name(sole)}, where all the "
+                    "rows of a class are."
+                )
+            none = to_tensor(np.zeros(fit.data.target.shape), CPU)
+            return cls(fit, groups, none[..., None], none, present)
+        removal = cls.by_steps(fit, groups)
+        undefined = groups.totals(to_numpy(removal.shift.isnan().any(1))) > 0
+        sole &= ~undefined & (not fit.quadratic)
+        long = removal._too_long(present & ~undefined & ~sole, method)
+        if refine:
+            return replace(removal, refitted=undefined | sole | long)
+        for chosen, cause in (
+            (
+                undefined,
+                "The other rows do not determine the fit without {}, as when one group holds all "
+                "the rows of a category and there is no penalty, so the answer is undefined (NaN).",
+            ),
+            (
+                sole,
+                "No row of some class is left without {}, and one Newton step understates that.",
+            ),
+            (long, "One Newton step is too long to trust for {}."),
+        ):
+            if chosen.any():
+                warnings.warn(
+                    f"{cause.format(groups.name(chosen))} Pass refine=True to refit for those.",
+                    UnreliableScoresWarning,
+                    stacklevel=3,
+                )
+        return removal
+
+    @classmethod
+    def by_steps(cls, fit: Fit, groups: Groups) -> "GroupRemoval":
+        """One step for each group, with no verdict on it. A group of one row has its step."""
+        steps, shift = (
+            fit.scores.steps.clone(),
+            fit.scores.linearization.latent - fit.scores.loo_latent,
+        )
+        for rows, change in _each_group(fit, groups):
+            steps[rows], shift[rows] = move(change.steps(), CPU)
+        return cls(fit, groups, steps, shift, np.zeros(len(groups), dtype=bool))
+
+    def loo_predict(self, method: str) -> Array:
+        """Each training row's prediction without its group."""
+        fit, X = self.fit, self.fit.rows
+        if fit.has_scores:
+            latent = (fit.scores.linearization.latent - self.shift).to(fit.device)
+            result = fit.respond(latent, self._variance, method)
+        else:
+            result = fit.predict(X, method)
+        for group, refit in self.refits():
+            rows = self.groups.rows(group)
+            result[rows] = refit.predict(X[rows], method)
+        return result
+
+    def effects(self, X: Rows) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of g groups, and the latent at ``X`` with each minus without it: ``(m, g, C)``."""
+        fit, groups, latent = self.fit, self.groups, self.fit.latent(X)
+        everyone, weights = fit.rows, to_tensor(groups.totals(fit.weight), fit.device)
+        drift = fit.drift(X) + torch.zeros_like(latent)
+        posterior, refits = fit.posterior if fit.has_scores else None, self.refits()
+        parts = list(chunks(len(groups), latent.numel()))
+        for run in tqdm(parts, desc="Influence", unit="chunk", delay=5, leave=False):
+            effects, rows = weights[run, None] * drift[:, None], groups.rows(run)
+            if posterior is not None and len(rows):
+                steps = self.steps[to_tensor(rows, CPU, None)].to(fit.device)
+                effects += posterior.summed_effects(X, everyone[rows], steps, groups.sizes[run])
+            for place in np.flatnonzero(self.refitted[run]):
+                effects[:, place] = latent - next(refits)[1].latent(X)
+            yield run, effects
+
+    def refits(self) -> Iterator[tuple[int, Fit]]:
+        """Each group in ``refitted``, with the refit without it."""
+        chosen = np.flatnonzero(self.refitted).tolist()
+        for group in tqdm(chosen, desc="Refitting", unit="group", delay=2, leave=False):
+            yield group, self.fit.without(self.groups.rows(group))
+
+    def _variance(self) -> Tensor:
+        variance = self.fit.loo_variance().cpu()
+        for rows, change in _each_group(self.fit, self.groups):
+            variance[rows] = change.at(change.Z)[1]().cpu()
+        return variance.to(self.fit.device)
+
+    def _too_long(self, among: Array, method: str) -> Array:
+        """The groups whose step is in doubt at their own rows, where it moves the latent most."""
+        fit, groups = self.fit, self.groups
+        alone = groups.sizes == 1
+        long: Array = among & alone & (groups.totals(fit.unreliable) > 0)
+        if fit.quadratic:
+            return long
+        far = groups.totals(to_numpy(fit.likelihood.step_length(self.shift) > _PLAINLY_SHORT)) > 0
+        doubtful = np.flatnonzero(among & ~alone & far).tolist()
+        for group in tqdm(doubtful, desc="Checking", unit="group", delay=5, leave=False):
+            change = Change.without(fit, groups.rows(group))
+            fall = self.shift[to_tensor(change.leaving, CPU, None)].to(fit.device)
+            long[group] = untrusted(change, change.Z, fall, method).any()
+        return long
+
+
+def _each_group(fit: Fit, groups: Groups) -> Iterator[tuple[Tensor, Change]]:
+    """Each group of several rows."""
+    fit.data.check_unchanged()
+    several = np.flatnonzero(groups.sizes > 1).tolist()
+    for group in tqdm(several, desc="Leaving out", unit="group", delay=5, leave=False):
+        rows = groups.rows(group)
+        yield to_tensor(rows, CPU, None), Change.without(fit, rows)
+
+
+def _sole_holders(fit: Fit, groups: Groups) -> Array:
+    """The groups that hold all the weight of some class."""
+    sole, present = np.zeros(len(groups), dtype=bool), fit.weight > 0
+    for code in [] if fit.data.codes is None else np.unique(fit.data.codes[present]):
+        holders = groups.codes[present & (fit.data.codes == code)]
+        sole[holders[0]] |= (holders == holders[0]).all()
+    return sole

@@ -1,0 +1,112 @@
+"""The effect of each row, or of each group, on one number that is computed from held-out rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from memorable.devices import CPU, Array, to_numpy, to_tensor
+from memorable.fit.fit import Fit
+from memorable.fit.group_removal import GroupRemoval
+from memorable.fit.outputs import encode_targets
+from memorable.likelihoods import Likelihood
+from memorable.memory import chunks
+from memorable.rows import Rows
+
+METRICS = ("loss", "error")
+
+_HOW_TO_WRITE = (
+    "metric(y, prediction) gets torch tensors, and must return one number that is computed from "
+    "prediction by torch's differentiable operations. For accuracy, or any other scikit-learn "
+    "scorer, use LocalDatamodel(scoring=...)."
+)
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A function of the latents ``(m, C)`` of the held-out rows. It is computed on the CPU."""
+
+    #: One of ``METRICS``, or the user's function.
+    choice: str | Callable[[Any, Tensor], Any]
+    likelihood: Likelihood
+    #: ``(m, C)``; only the user's function can do without it.
+    target: Any
+
+    @classmethod
+    def of(cls, fit: Fit, X: Rows, y: Any, choice: Any) -> "Metric":
+        """The metric at validated queries, with the user's labels or targets."""
+        target = None if y is None else to_tensor(encode_targets(fit, y, X.shape[0]), CPU)
+        return cls(choice, fit.likelihood, target)
+
+    def __call__(self, latent: Tensor) -> Tensor:
+        likelihood, target = self.likelihood, self.target
+        if self.choice == "loss":
+            return likelihood.loss(latent, target).mean()
+        if not isinstance(self.choice, str):
+            return self._ask(self.choice, latent)
+        if likelihood.classifies:
+            return torch.sigmoid(-likelihood.margin(latent, target)).mean()
+        return (likelihood.mean(latent) - target).square().mean()  # type: ignore[no-any-return]
+
+    def gradient(self, latent: Tensor) -> Tensor:
+        """``(m, C)``."""
+        if self.choice == "loss":
+            return -self.likelihood.residual(latent, self.target) / len(latent)
+        with torch.inference_mode(False), torch.enable_grad():
+            target = None if self.target is None else self.target.clone()
+            latent = latent.clone().requires_grad_()
+            value = Metric(self.choice, self.likelihood, target)(latent)
+            if not value.requires_grad:
+                raise ValueError(f"The metric has no gradient. {_HOW_TO_WRITE}")
+            (gradient,) = torch.autograd.grad(value, latent)
+        if not (value.isfinite() and gradient.isfinite().all()):
+            raise ValueError("The metric or its gradient is not finite at the model's predictions.")
+        if not gradient.any() and not isinstance(self.choice, str):
+            raise ValueError(f"The metric's gradient is 0 for every prediction. {_HOW_TO_WRITE}")
+        return gradient
+
+    def _ask(self, function: Callable[[Any, Tensor], Any], latent: Tensor) -> Tensor:
+        likelihood, y = self.likelihood, self.target
+        if likelihood.classifies:
+            prediction = likelihood.logits(latent).softmax(-1)
+            y = None if y is None else likelihood.logits(y).argmax(-1)
+        else:
+            prediction = likelihood.mean(latent).squeeze(-1).clone()
+            y = None if y is None else y.squeeze(-1).clone()
+        try:
+            value = function(y, prediction)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(f"The metric failed ({error}). {_HOW_TO_WRITE}") from error
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            raise ValueError(f"The metric did not return a tensor of one number. {_HOW_TO_WRITE}")
+        return value.reshape(())
+
+
+def row_effects(fit: Fit, X: Rows, metric: Metric) -> Array:
+    """The metric with each row minus without it ``(n,)``, to first order in the predictions."""
+    gradient = metric.gradient(fit.latent(X).cpu()).to(fit.device)
+    if not fit.has_scores:
+        parts = list(chunks(len(gradient), len(fit.weight) // 4))
+        bar = tqdm(parts, desc="Influence", unit="chunk", delay=5, leave=False)
+        return np.asarray(sum(to_numpy(fit.effects(X[p], gradient[p]).sum((0, 2))) for p in bar))
+    fit.warn_if_undefined()
+    # inv(H) is symmetric, so the queries can push on the training rows, all at once.
+    steps = fit.scores.steps
+    pushed = fit.posterior.total_effect(fit.rows, X, gradient.reshape(-1, *steps.shape[1:]))
+    drift = float((gradient * fit.drift(X)).sum())
+    return np.asarray(to_numpy((pushed.cpu() * steps.flatten(1)).sum(1)) + drift * fit.weight)
+
+
+def group_effects(removal: GroupRemoval, X: Rows, metric: Metric) -> Array:
+    """The metric with each group minus without it ``(G,)``; it is computed anew for each."""
+    latent, result = removal.fit.latent(X).cpu(), np.full(len(removal.groups), np.nan)
+    whole = float(metric(latent))
+    for run, effects in removal.effects(X):
+        for group, fall in enumerate(effects.cpu().transpose(0, 1), run.start):
+            if not fall.isnan().any():
+                result[group] = whole - float(metric(latent - fall))
+    return result
