@@ -36,7 +36,10 @@ class NotSignificant(Goal):
         goal = cls(coefficient, level, kind == "jackknife", groups)
         p = goal.value(fit)
         if math.isnan(p):
-            raise ValueError("The coefficient has no standard error: there are too few rows.")
+            raise ValueError(
+                "The coefficient has no standard error: there are too few rows, or its column is "
+                "constant or collinear with others."
+            )
         if p >= level:
             raise ValueError(
                 f"The coefficient is not significant at {level}: its p-value is {p:.3g}."
@@ -67,6 +70,8 @@ class NotSignificant(Goal):
     def _test(self, fit: Fit) -> tuple[float, Any]:
         """The standard error, and the null distribution of the coefficient divided by it."""
         present, at = fit.weight > 0, (self.coefficient.output, self.coefficient.feature)
+        if cast(LinearFit, fit).unidentified[at[1]]:
+            return math.nan, stats.norm
         if self.jackknife:
             count = np.count_nonzero(
                 present if self.groups is None else self.groups.totals(present)

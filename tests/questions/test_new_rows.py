@@ -33,6 +33,7 @@ def test_ridge_with_rows_added_or_relabelled_is_a_refit(task, d, hold):
     assert_allclose(found, Ridge().fit(X[:45], y[:45]).predict(queries), atol=1e-9)
 
 
+@pytest.mark.filterwarnings("ignore:With no penalty")
 @pytest.mark.parametrize("alpha", [0, 1])
 def test_a_category_that_no_training_row_has(alpha):
     X, y, _ = problem()
@@ -87,7 +88,7 @@ def test_a_novel_row_has_the_highest_leverage_even_far_from_all_inducing_points(
     X, y, _ = problem(100)
     frame = pd.DataFrame(X, index=np.arange(100)[::-1], columns=list("abcd"))
     frame.iloc[-1] = 30.0
-    model = fixed_gp(n_inducing=10).fit(frame[:80], y[:80])
+    model = fixed_gp(n_inducing=50).fit(frame[:80], y[:80])
     assert model.score_rows(frame[80:]).leverage.idxmax() == 0
 
 

@@ -161,3 +161,13 @@ def test_bad_questions_of_significance_are_named():
     for message, options in cases.items():
         with pytest.raises(ValueError, match=message):
             find_flip_set(model, X, y, **options)
+
+
+def test_a_coefficient_that_the_data_do_not_determine_has_no_error():
+    X, y, _ = problem()
+    with pytest.warns(UserWarning, match="do not determine"):
+        model = MemorableRidge(0).fit(np.c_[X, X[:, 0]], y)
+    expected = np.r_[np.nan, MemorableRidge(0).fit(X, y).coef_se()[1:], np.nan]
+    assert_allclose(model.coef_se(), expected)
+    with pytest.raises(ValueError, match="collinear"):
+        find_flip_set(model, coefficient=0, significance=0.05)

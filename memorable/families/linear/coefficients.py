@@ -82,7 +82,8 @@ def jackknife_errors(fit: LinearFit, groups: Groups | None, *, refine: bool) -> 
         total = total + to_numpy(change.sum(0))[:, 1:]
         squares = squares + to_numpy(change.square().sum(0))[:, 1:]
     count = present.sum()
-    return np.asarray(np.sqrt((count - 1) / count * (squares - total**2 / count).clip(min=0)))
+    errors = np.sqrt((count - 1) / count * (squares - total**2 / count).clip(min=0))
+    return np.where(fit.unidentified, np.nan, errors)
 
 
 def coefficient_variances(fit: LinearFit, needed_by: str, *, expected: bool = False) -> Tensor:
