@@ -29,6 +29,7 @@ _HOMES = {
     "gp": "families.gp.trainer",
     "net": "families.net.trainer",
     "inputs": "estimators.inputs",
+    "foreign": "estimators.foreign.kinds",
     "datamodel": "datamodel",
     "stream": "applications.continual.stream",
     "tasks": "applications.continual.tasks",

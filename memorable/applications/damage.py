@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 from sklearn.metrics import check_scoring
 from sklearn.utils import _safe_indexing, check_consistent_length, check_random_state, indexable
 from sklearn.utils.parallel import Parallel, delayed
@@ -13,10 +13,9 @@ from tqdm.auto import tqdm
 
 from memorable.applications.retrained import Retrained
 from memorable.devices import Array
-from memorable.estimators.base import MemorableModel, classifies, likelihood_name
 from memorable.estimators.clones import fit_clone
 from memorable.estimators.unwrap import Subject, final_model, is_fitted, unwrap
-from memorable.fit import CRITERIA
+from memorable.fit import CRITERIA, Fit
 from memorable.ranking import top_rows
 from memorable.rows import count_rows, in_row_order
 from memorable.validation import check_flag, check_number, check_option, check_sample_weight
@@ -53,17 +52,18 @@ def memory_damage(
     Parameters
     ----------
     estimator : estimator or Pipeline
-        One of this package's models, or a Pipeline or search that ends in one. If it is not
+        Any classifier or regressor, or a Pipeline or search that ends in one. If it is not
         fitted, a clone is fitted on ``X`` and ``y``.
     X, y : array-like, default=None
-        The training rows and their labels or targets. A fitted estimator does not need them,
-        unless ``freeze=False``.
+        The training rows and their labels or targets. A fitted estimator of this package does
+        not need them, unless ``freeze=False``.
     X_test, y_test : array-like
         The rows to score on.
     criteria : str, list of str or dict, default=None
         Criteria of ``memorability``, or a dict from names to scores of your own, one per training
         row; a pandas Series is matched by its index. By default ``"residual"``, ``"leverage"``
-        and, unless the likelihood is Gaussian, ``"lambda"``.
+        and, unless the likelihood is Gaussian, ``"lambda"``. Models from other libraries have
+        :ref:`some of these <foreign-jobs>`.
     fractions : list of float, default=(0.05, 0.1, 0.2, 0.4)
         The shares of the rows to remove, each under 1. Rows of weight 0 do not count. 0 is added.
     orders : str or list of str, default=("most", "least")
@@ -78,7 +78,7 @@ def memory_damage(
     scoring : str or callable, default=None
         As in :func:`~sklearn.model_selection.cross_val_score`; by default, accuracy or R².
     sample_weight : array-like of shape (n_rows,), default=None
-        For an estimator that is not fitted yet.
+        For an estimator that is not fitted yet, or those that another library's was fitted with.
     freeze : bool, default=True
         Hold all that was tuned on the full data, and the steps of a Pipeline, fixed. A network
         starts afresh and takes as many steps as it did on all rows. With ``False``, a clone of
@@ -113,28 +113,30 @@ def memory_damage(
     import pandas as pd
 
     template = final_model(estimator)
-    criteria, shares, orders = _criteria(criteria, template), _shares(fractions), _listed(orders)
+    criteria, shares, orders = _criteria(criteria), _shares(fractions), _listed(orders)
     for order in orders:
         check_option("Each of orders", order, ("most", "least"))
     check_number("n_random", n_random, at_least=0, integer=True)
     check_number("n_repeats", n_repeats, at_least=1, integer=True)
     check_flag("per_class", per_class)
     check_flag("freeze", freeze)
-    if per_class and not classifies(template):
+    if per_class and not is_classifier(template):
         raise ValueError("per_class=True needs a classifier.")
     if not (scoring is None or isinstance(scoring, str) or callable(scoring)):
         raise ValueError(f"scoring must be one scorer's name or a callable; got {scoring!r}.")
-    if not (n_random or (orders and criteria)):
+    if not (n_random or (orders and criteria != {})):
         raise ValueError("There is nothing to measure: give criteria and orders, or n_random.")
     if X_test is None or y_test is None:
         raise ValueError("X_test and y_test are needed, to score each retrained model on.")
     check_consistent_length(X_test, y_test)
+    scoring = scoring or ("accuracy" if is_classifier(template) else "r2")
     scorer, generator = check_scoring(template, scoring), check_random_state(random_state)
     if not freeze and (X is None or y is None or is_fitted(estimator)):
         # A fitted model does not say which sample weights it was given, so a clone could differ.
         raise ValueError("freeze=False needs an unfitted estimator, X and y.")
 
     subject = unwrap(estimator, X, y, sample_weight)
+    criteria = _usual_criteria(subject.fit) if criteria is None else criteria
     trial = _Trial(subject, scorer, X_test, y_test)
     trial.score(Retrained(subject, subject.fit))  # a bad test set fails before any retraining
     if not freeze:
@@ -165,8 +167,7 @@ def memory_damage(
         [(*line, scores[key]) for *line, key in lines],
         columns=["criterion", "order", "fraction", "n_removed", "repeat", "score"],
     )
-    default = "accuracy" if hasattr(subject.model, "classes_") else "r2"
-    table.attrs["scoring"] = "score" if callable(scoring) else scoring or default
+    table.attrs["scoring"] = "score" if callable(scoring) else scoring
     return table
 
 
@@ -199,11 +200,20 @@ def _listed(values: Any) -> list[Any]:
     return list(values) if np.iterable(values) and not isinstance(values, str) else [values]
 
 
-def _criteria(criteria: Any, model: MemorableModel) -> dict[str, Array | None]:
+def _usual_criteria(fit: Fit) -> dict[str, Array | None]:
+    usual = ["residual", "leverage"] + ([] if fit.likelihood.quadratic else ["lambda"])
+    if not fit.criteria:
+        raise ValueError(
+            "A classifier with no predict_proba or decision_function has no score to rank its rows "
+            "by. Give scores of your own as criteria."
+        )
+    return dict.fromkeys(name for name in usual if name in fit.criteria)
+
+
+def _criteria(criteria: Any) -> dict[str, Array | None] | None:
     """Each criterion's name, with its scores if the user gave them."""
     if criteria is None:
-        constant = likelihood_name(model) == "gaussian"
-        criteria = ["residual", "leverage"] + ([] if constant else ["lambda"])
+        return None
     if not isinstance(criteria, Mapping):
         for name in _listed(criteria):
             check_option("Each of criteria", name, CRITERIA)

@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 from memorable.datamodel import LocalDatamodel
 from memorable.datamodel.running.learners import can_freeze
 from memorable.devices import Array
-from memorable.estimators.unwrap import by_position, final_model, unwrap
+from memorable.estimators.unwrap import by_position, final_model, require_formula, unwrap
 from memorable.ranking import top_rows
 from memorable.rows import count_rows, row_index
 from memorable.validation import check_number
@@ -36,12 +36,13 @@ def explain_prediction(
     Parameters
     ----------
     estimator : estimator, Pipeline or LocalDatamodel
-        One of this package's models, or a Pipeline or search that ends in one, whose
-        ``influence`` is used. If it is not fitted, a clone is fitted on ``X`` and ``y``. Or a
-        fitted :class:`~memorable.LocalDatamodel` around any estimator, whose ``weights_`` are used.
+        One of this package's models or one that :func:`~memorable.from_fitted` takes, or a
+        Pipeline or search that ends in one. Its ``influence`` is used. If it is not fitted, a clone
+        is fitted on ``X`` and ``y``. Or a fitted :class:`~memorable.LocalDatamodel` around any
+        estimator, whose ``weights_`` are used.
     X, y : array-like, default=None
-        The training rows and their labels or targets. A fitted Pipeline needs ``X`` only to know
-        the index of your DataFrame.
+        The training rows and their labels or targets. Another library's model needs both. A
+        fitted Pipeline that ends in one of ours needs ``X`` only to know your DataFrame's index.
     query : array-like or int
         One row, as ``estimator.predict`` takes it. For a datamodel, a position among its queries.
     y_query : label or float, default=None
@@ -77,6 +78,7 @@ def explain_prediction(
         if y_query is not None:
             raise ValueError("A datamodel takes y_query when it is fitted, not here.")
         return _from_datamodel(estimator, X, y, query, k, target)
+    require_formula(final_model(estimator))
     classifies = is_classifier(final_model(estimator))
     output = "margin" if classifies else "latent" if y_query is None else "loss"
     subject = unwrap(estimator, X, y)

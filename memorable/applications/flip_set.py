@@ -14,9 +14,9 @@ from memorable.applications.flip_goals import CoefficientSide, choose_goal
 from memorable.applications.flip_search import Search
 from memorable.applications.significance import NotSignificant
 from memorable.devices import Array
-from memorable.estimators.base import MemorableModel
+from memorable.estimators.foreign.objectives import is_linear
 from memorable.estimators.linear import LinearModel
-from memorable.estimators.unwrap import Subject, final_model, unwrap
+from memorable.estimators.unwrap import Subject, final_model, require_formula, unwrap
 from memorable.fit.groups import Groups
 from memorable.rows import select_rows
 from memorable.validation import check_number, check_option
@@ -153,6 +153,7 @@ def find_flip_set(
     >>> MemorableLogistic().fit(X[kept], y[kept]).predict([query])
     array([2])
     """
+    require_formula(final_model(estimator), scores=True)
     _check_question(final_model(estimator), query, coefficient, threshold)
     if isinstance(max_rows, Integral):
         check_number("max_rows", max_rows, at_least=1, integer=True)
@@ -212,11 +213,11 @@ def _removable(subject: Subject, groups: Groups | None, candidates: Any) -> tupl
     return int(present.sum()), np.flatnonzero(present & ~barred)
 
 
-def _check_question(model: MemorableModel, query: Any, coefficient: Any, threshold: Any) -> None:
+def _check_question(model: Any, query: Any, coefficient: Any, threshold: Any) -> None:
     if (query is None) == (coefficient is None):
         raise ValueError("Give either query or coefficient, to say what is to flip.")
     check_number("threshold", threshold, also=[None])
-    if coefficient is not None and not isinstance(model, LinearModel):
+    if coefficient is not None and not (isinstance(model, LinearModel) or is_linear(model)):
         raise ValueError(f"{type(model).__name__} has no coefficients; give a query instead.")
     if query is not None and threshold is None and not is_classifier(model):
         raise ValueError("A regressor's prediction flips by crossing a threshold; give one.")

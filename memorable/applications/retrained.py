@@ -18,9 +18,7 @@ def _method(name: str) -> Callable[..., Array]:
         return self.refit.predict(self.subject.rows(X), name)
 
     call.__name__ = name
-    method: Callable[..., Array] = available_if(lambda self: name in self.refit.likelihood.methods)(
-        call
-    )
+    method: Callable[..., Array] = available_if(lambda self: name in self.refit.methods)(call)
     return method
 
 

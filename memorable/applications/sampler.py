@@ -6,12 +6,12 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import MetaEstimatorMixin, clone
+from sklearn.base import MetaEstimatorMixin, clone, is_classifier
 from sklearn.utils import _safe_indexing, check_random_state, get_tags, indexable
 
 from memorable.applications.draws import capped_chances, systematic_draw
 from memorable.devices import Array
-from memorable.estimators.base import classifies
+from memorable.estimators.base import MemorableModel
 from memorable.estimators.clones import fit_clone
 from memorable.estimators.pipelines import is_sampler
 from memorable.estimators.state import VersionedEstimator, all_or_nothing, forget_fit
@@ -34,7 +34,8 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
     Parameters
     ----------
     estimator : estimator or Pipeline
-        The model that scores the rows: one of this package's, or a Pipeline that ends in one. A
+        The model that scores the rows: any classifier or regressor that
+        :ref:`has the criterion <foreign-jobs>`, or a Pipeline that ends in one. A
         clone is fitted. To reuse a fit on the same rows, wrap it in a
         :class:`~sklearn.frozen.FrozenEstimator`.
     k : int or float, default=0.5
@@ -123,7 +124,10 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         forget_fit(self)
         self.estimator_ = fitted = fit_clone(self.estimator, X, y, sample_weight)
         frozen = is_fitted(clone(self.estimator))
-        subject = unwrap(fitted, X, y) if frozen else unwrap(fitted)
+        if not isinstance(final_model(fitted), MemorableModel):
+            subject = unwrap(fitted, X, y, sample_weight, sure=not frozen)
+        else:  # it keeps its own rows and weights
+            subject = unwrap(fitted, X, y) if frozen else unwrap(fitted)
         if any(map(is_sampler, subject.steps)):
             raise ValueError("estimator drops rows itself. Put its sampler before this one.")
         for name in ("n_features_in_", "feature_names_in_"):
@@ -182,7 +186,7 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         check_option("action", self.action, ("keep", "drop"))
         check_option("selection", self.selection, ("top", "weighted"))
         check_flag("per_class", self.per_class)
-        if self.per_class and not classifies(model):
+        if self.per_class and not is_classifier(model):
             raise ValueError("per_class=True needs a classifier.")
 
     def _select(self, subject: Subject, scores: Array, generator: Any) -> tuple[Array, Array]:

@@ -1,7 +1,8 @@
-"""Looking inside Pipelines, however deeply they are nested."""
+"""Looking inside Pipelines and searches, however deeply they are nested."""
 
 from typing import Any
 
+from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
 
@@ -33,3 +34,26 @@ def transform(steps: list[Any], X: Any) -> Any:
     for step in steps:
         X = X if is_sampler(step) else step.transform(X)
     return X
+
+
+def inside(model: Any) -> Any:
+    """What a search, a ``FrozenEstimator`` or a datamodel wraps; ``None`` for anything else."""
+    if isinstance(model, FrozenEstimator):
+        return model.estimator
+    if hasattr(model, "predict_subset"):  # a LocalDatamodel
+        return getattr(model, "estimator_", model.estimator)
+    if not is_search(model):
+        return None
+    if not model.refit:
+        raise ValueError("A search needs refit=True, or it keeps no model to look at.")
+    return getattr(model, "best_estimator_", model.estimator)
+
+
+def take_apart(estimator: Any) -> tuple[list[Any], Any]:
+    """The steps and the model inside any nesting of Pipelines, searches and wrappers."""
+    steps, model = leading_steps(estimator), last_step(estimator)
+    wrapped = inside(model)
+    if wrapped is None:
+        return steps, model
+    more, model = take_apart(wrapped)
+    return steps + more, model

@@ -5,26 +5,26 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from sklearn.base import is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
-from sklearn.frozen import FrozenEstimator
+from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from memorable.devices import Array
 from memorable.estimators.base import MemorableModel
 from memorable.estimators.clones import fit_clone
-from memorable.estimators.delegation import inner
-from memorable.estimators.pipelines import (
-    is_sampler,
-    is_search,
-    last_step,
-    leading_steps,
-    transform,
-)
+from memorable.estimators.foreign import kinds
+from memorable.estimators.foreign.adoption import describe, no_formula
+from memorable.estimators.foreign.wrapped import WrappedModel
+from memorable.estimators.pipelines import is_sampler, take_apart, transform
 from memorable.estimators.same_rows import same_rows
 from memorable.fit import Fit
 from memorable.fit.diagnostics import as_table
 from memorable.fit.groups import Groups
 from memorable.rows import Rows, count_rows, row_index
+
+# Predictions for the same rows may differ by this share of their spread.
+_SAME_LATENT = 1e-4
 
 
 @dataclass(frozen=True)
@@ -124,48 +124,87 @@ class Subject:
         return given.size == own.size and bool((given.reshape(own.shape) == own).all())
 
     def _has_rows(self, X: Any) -> bool:
+        if isinstance(self.model, WrappedModel):  # its rows may be of any kind
+            ours, theirs = map(self.fit.latent, (self.fit.rows, self.rows(X)[self.positions]))
+            return bool(np.allclose(ours, theirs, rtol=0, atol=_SAME_LATENT * float(ours.std())))
         return same_rows(self.fit.rows, self.rows(X), self.positions, transformed=bool(self.steps))
 
 
-def unwrap(estimator: Any, X: Any = None, y: Any = None, weight: Any = None) -> Subject:
+def unwrap(
+    estimator: Any, X: Any = None, y: Any = None, weight: Any = None, *, sure: bool = False
+) -> Subject:
     """Look inside a fitted estimator, or fit a clone of an unfitted one.
 
-    Every job, Display and datamodel gets its ``Fit`` from here.
+    Every job, Display and datamodel gets its ``Fit`` from here. Another library's model becomes one
+    of ours, and ``weight`` then says what it was fitted with. ``sure`` says that the caller has
+    just fitted the estimator on these rows, so they need no check.
     """
-    final_model(estimator)
-    given = is_fitted(estimator)
-    if given and weight is not None:
+    ours, given = isinstance(final_model(estimator), MemorableModel), is_fitted(estimator)
+    if given and ours and not sure and weight is not None:
         raise ValueError("The estimator is fitted already, so it cannot take sample_weight.")
     if not given and (X is None or y is None):
         raise NotFittedError("The estimator is not fitted. Fit it, or pass X and y.")
     fitted = estimator if given else fit_clone(estimator, X, y, weight)
-    steps, model = _take_apart(fitted)
+    steps, model = take_apart(fitted)
     model = final_model(model)  # a search may have swapped it
     samplers = [step for step in steps if is_sampler(step)]
-    positions = _positions(samplers, len(model.leverage_))
+    if not isinstance(model, MemorableModel):
+        return _adopted(model, steps, X, y, weight, sure=sure or not given)
+    positions = _positions(samplers, len(model._fit.weight))
     index = model._fit.data.index if X is None and not samplers else row_index(X)
     n_given = count_rows(X) if X is not None else None if samplers else len(positions)
     subject = Subject(model, steps, positions, index, n_given)
-    if given or samplers:
+    if (given and not sure) or samplers:
         subject._check_same_rows(X, y, resampled=bool(samplers))
     return subject
 
 
-def final_model(estimator: Any) -> MemorableModel:
-    """The estimator of this package at the heart of ``estimator``, fitted or not."""
-    model = _take_apart(estimator)[1]
-    if not isinstance(model, MemorableModel):
+def _adopted(model: Any, steps: list[Any], X: Any, y: Any, weight: Any, *, sure: bool) -> Subject:
+    if X is None or y is None:
+        raise ValueError(f"{type(model).__name__} does not keep its training rows. Pass X and y.")
+    samplers, n_given, kept = [step for step in steps if is_sampler(step)], count_rows(X), None
+    if samplers:
+        kept = _positions(samplers, len(getattr(samplers[-1], "sample_indices_", [0])))
+        if kept.max() >= n_given:
+            raise ValueError("These are not the rows that the estimator was fitted on: too few.")
+    ours = kinds.adopt(model, steps, X, y, weight, kept, sure=sure)
+    return Subject(ours, steps, np.arange(n_given) if kept is None else kept, row_index(X), n_given)
+
+
+def final_model(estimator: Any) -> Any:
+    """The classifier or regressor at the heart of ``estimator``, fitted or not."""
+    model = take_apart(estimator)[1]
+    known = hasattr(model, "__sklearn_tags__") and not isinstance(model, type)
+    if not known or not (is_classifier(model) or is_regressor(model)):
         raise ValueError(
-            "estimator must be a MemorableRidge, MemorableLogistic, MemorableGLM, MemorableGP or "
-            f"MemorableNet, or a Pipeline or search that ends in one; got {model!r}."
+            "estimator must be a classifier or a regressor, or a Pipeline or search that ends in "
+            f"one; got {model!r}."
         )
+    if get_tags(model).input_tags.pairwise:
+        raise ValueError("estimator takes a precomputed kernel, whose rows cannot be removed.")
     return model
+
+
+def has_loo_formula(estimator: Any) -> bool:
+    """Whether its ``Fit`` has ``scores``: leverage and leave-one-out. It need not be fitted."""
+    model = take_apart(estimator)[1]
+    if isinstance(model, MemorableModel):
+        return not isinstance(model, WrappedModel)
+    kind = kinds.kind_of(model)
+    return kind is not None and kind.has_scores
+
+
+def require_formula(model: Any, *, scores: bool = False) -> None:
+    """Refuse, before anything is fitted, a model without influence, or without all ``scores``."""
+    model = model.estimator if isinstance(model, WrappedModel) else model
+    if not (has_loo_formula(model) or (not scores and kinds.kind_of(model))):
+        raise no_formula(describe(model, kinds.obstacle(model)), scores=scores)
 
 
 def is_fitted(estimator: Any) -> bool:
     """Whether the model at the end has been fitted."""
     try:
-        check_is_fitted(_take_apart(estimator)[1])
+        check_is_fitted(take_apart(estimator)[1])
     except NotFittedError:
         return False
     return True
@@ -174,23 +213,6 @@ def is_fitted(estimator: Any) -> bool:
 def by_position(positions: Array, index: Any, columns: dict[str, Array]) -> Any:
     """A table about some rows: under their index labels, and with their positions as ``row``."""
     return as_table({"row": positions, **columns}, positions if index is None else index[positions])
-
-
-def _take_apart(estimator: Any) -> tuple[list[Any], Any]:
-    """The steps and the model inside any nesting of Pipelines, searches and wrappers."""
-    steps, model = leading_steps(estimator), last_step(estimator)
-    if isinstance(model, FrozenEstimator):
-        wrapped = model.estimator
-    elif hasattr(model, "predict_subset"):  # a LocalDatamodel
-        wrapped = inner(model)
-    elif is_search(model):
-        if not model.refit:
-            raise ValueError("A search needs refit=True, or it keeps no model to look at.")
-        wrapped = getattr(model, "best_estimator_", model.estimator)
-    else:
-        return steps, model
-    more, model = _take_apart(wrapped)
-    return steps + more, model
 
 
 def _positions(samplers: list[Any], n_rows: int) -> Array:

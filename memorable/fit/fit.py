@@ -92,6 +92,16 @@ class Fit(ABC):
         """Whether training got as far as it was meant to."""
         return True
 
+    @property
+    def methods(self) -> tuple[str, ...]:
+        """What ``predict`` can give."""
+        return self.likelihood.methods
+
+    @property
+    def criteria(self) -> tuple[str, ...]:
+        """What ``memorability`` can give."""
+        return CRITERIA
+
     def effects(self, X: Rows, along: Tensor | None = None) -> Tensor:
         """The latent with each training row minus without it, ``(m, n, C)``.
 

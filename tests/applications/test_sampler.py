@@ -123,7 +123,7 @@ def test_losing_a_class_warns():
         ({"action": "hold"}, "action"),
         ({"selection": "best"}, "selection"),
         ({"per_class": True}, "classifier"),
-        ({"estimator": LogisticRegression()}, "estimator must be"),
+        ({"estimator": "ridge"}, "estimator must be"),
         ({"estimator": FrozenEstimator(MemorableRidge().fit(*line(seed=1)))}, "not the rows"),
     ],
 )

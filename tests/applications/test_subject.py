@@ -13,7 +13,6 @@ from sklearn.compose import make_column_transformer
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, TargetEncoder
@@ -152,8 +151,8 @@ def test_a_text_pipeline_takes_a_string():
 
 
 def test_what_cannot_be_analysed_is_named():
-    with pytest.raises(ValueError, match="got LogisticRegression"):
-        find_label_issues(make_pipeline(StandardScaler(), LogisticRegression()), *blobs())
+    with pytest.raises(ValueError, match="got StandardScaler"):
+        find_label_issues(make_pipeline(StandardScaler()), *blobs())
     with pytest.raises(NotFittedError, match="pass X and y"):
         find_label_issues(MemorableLogistic())
     with pytest.raises(ValueError, match="refit=True"):

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import logit
+from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import r2_score
 from sklearn.pipeline import make_pipeline
@@ -85,7 +86,7 @@ def test_marker_areas_follow_the_scores_and_regions_the_predictions(model):
 
 @each_regressor
 def test_one_feature_is_drawn_as_a_curve(model):
-    display = MemoryMapDisplay.from_estimator(model.fit(X[:, :1], y))
+    display = MemoryMapDisplay.from_estimator(clone(model).fit(X[:, :1], y))
     grid, curve = display.ax_.lines[0].get_data()
     np.testing.assert_allclose(curve, model.predict(grid[:, None]))
     np.testing.assert_allclose(display.scatters_[0].get_offsets(), np.c_[X[:, 0], y])

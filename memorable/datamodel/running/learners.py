@@ -10,10 +10,10 @@ from sklearn.base import clone, is_classifier
 from torch import Tensor
 
 from memorable.datamodel.arguments import Problem, Queries
-from memorable.datamodel.running.readout import Readout
 from memorable.devices import CPU, Array, move, to_numpy, to_tensor
 from memorable.estimators.base import MemorableModel
 from memorable.estimators.clones import fit_clone
+from memorable.estimators.foreign.readout import Readout
 from memorable.estimators.pipelines import is_sampler, last_step, leading_steps
 from memorable.estimators.unwrap import unwrap
 from memorable.fit import Fit, NotStackableError, Stack, StackPlan

@@ -26,7 +26,7 @@ class Design(FeatureMap):
     #: ``(d,)``; zeros where there is no intercept to absorb it.
     mean: Tensor
     intercept: bool
-    #: The diagonal of ``T'T``, which is diagonal, and 0 for the intercept: the penalty over delta.
+    #: The penalty over delta: the diagonal of ``T'T``, which is diagonal; 0 for a free intercept.
     norms: Tensor
     #: ``T``, or ``None`` for the identity. With ``anchors``, ``T = (anchors - mean)' basis``.
     basis: Tensor | None = None
@@ -63,7 +63,9 @@ class Design(FeatureMap):
             return self.mean.new_zeros(X.shape[0])
         if self.null is not None:
             return squared_lengths(X, self.mean, self.null)
-        kept = self(X).quadratics(torch.diag(self.norms)[None])[:, 0]
+        kept = (
+            self(X).quadratics(torch.diag(self.norms)[None])[:, 0] - self.intercept * self.norms[-1]
+        )
         return (squared_lengths(X, self.mean) - kept).clamp(min=0)
 
     def omitted_by_coefficient(self) -> Tensor:

@@ -7,12 +7,14 @@ import numpy as np
 from scipy.special import softmax
 from sklearn.base import is_classifier
 
+from memorable.codec import stored
 from memorable.devices import Array
 
 # Trees and neighbours give probabilities of exactly 0, whose margin is infinite.
 _HIGHEST_FLOOR, _LOWEST_FLOOR = 1e-3, 1e-16
 
 
+@stored("foreign.readout")
 @dataclass(frozen=True)
 class Readout:
     """One rule, chosen from the full model, that reads every retrained one."""

@@ -1,0 +1,54 @@
+"""What each kind of foreign model answers, and the result of adopting one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from memorable.devices import Array
+from memorable.estimators.base import MemorableModel
+
+#: The models that have every score, for messages.
+WITH_SCORES = (
+    "this package's estimators, scikit-learn's linear models and GLMs with an L2 penalty or none, "
+    "and skorch nets"
+)
+
+
+def describe(model: Any, obstacle: str | None) -> str:
+    """A model's class, and any setting that keeps it from having a formula."""
+    return type(model).__name__ + (f" with {obstacle}" if obstacle else "")
+
+
+def no_formula(description: str, *, scores: bool) -> ValueError:
+    """The refusal of a model without influence, or without all ``scores``."""
+    what = "leverage and leave-one-out predictions" if scores else "each row's influence"
+    trees = "" if scores else ", and for random forests and boosted trees"
+    return ValueError(
+        f"This needs a formula for {what}, and {description} has none. There is one for "
+        f"{WITH_SCORES}{trees}. LocalDatamodel measures the rows of any estimator, by retraining."
+    )
+
+
+@dataclass(frozen=True)
+class Adoption:
+    """One of our fitted estimators that stands for the user's."""
+
+    model: MemorableModel
+    #: Why the rows do not seem to be those that were fitted, if they do not. It may refit.
+    mismatch: Callable[[], str | None] = lambda: None
+    #: What to warn of, once the rows are accepted.
+    caution: Warning | None = None
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A group of classes that are read in one way."""
+
+    #: Whether a model is of one of the classes.
+    holds: Callable[[Any], bool]
+    #: The setting that leaves such a model with no formula, if it has one.
+    obstacle: Callable[[Any], str | None]
+    #: From a fitted model, its rows, its targets, and any sample weights.
+    adopt: Callable[[Any, Any, Any, Array | None], Adoption]
+    #: Whether the formula gives leverage and leave-one-out predictions, and not just influence.
+    has_scores: bool

@@ -1,0 +1,154 @@
+"""Any classifier or regressor as a ``Fit``: it predicts, and is retrained by fitting a clone."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils import _safe_indexing
+from torch import Tensor
+
+from memorable.codec import stored
+from memorable.devices import CPU, Array, to_numpy, to_tensor
+from memorable.estimators.clones import fit_clone
+from memorable.estimators.foreign.adoption import WITH_SCORES, no_formula
+from memorable.estimators.foreign.readout import Readout
+from memorable.exceptions import UnreliableScoresWarning
+from memorable.fit import CRITERIA, Fit, Linearization, Trainer
+from memorable.posterior.formulas import trace
+from memorable.rows import count_rows
+from memorable.validation import check_option
+
+
+@stored("foreign.table")
+@dataclass(frozen=True)
+class Table:
+    """Rows as the user holds them: an array, a DataFrame, a list of texts."""
+
+    values: Any
+    #: The rows that come after these. They may be of another type, so the two are not joined.
+    rest: "Table | None" = None
+
+    @classmethod
+    def joined(cls, parts: list[Any]) -> "Table":
+        """One table after another. Its rows can then be taken only in ascending order."""
+        return cls(parts[0], cls.joined(parts[1:]) if parts[1:] else None)
+
+    @property
+    def parts(self) -> list[Any]:
+        """The tables, as the user's estimator takes them."""
+        return [self.values, *(self.rest.parts if self.rest else [])]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of rows comes first."""
+        return sum(map(count_rows, self.parts)), *getattr(self.values, "shape", ())[1:]
+
+    def __getitem__(self, rows: slice | Array) -> "Table":
+        positions, taken = np.arange(self.shape[0])[rows], []
+        for part in self.parts:
+            size = count_rows(part)
+            if (positions < size).any():
+                taken.append(_safe_indexing(part, positions[positions < size]))
+            positions = positions[positions >= size] - size
+        return Table.joined(taken or [_safe_indexing(self.values, slice(0))])
+
+
+@stored("foreign.clone_trainer")
+@dataclass(frozen=True, eq=False)
+class CloneTrainer(Trainer):
+    """Fits a clone on the rows that have weight. Class weights are left to the clone."""
+
+    #: Unfitted.
+    template: Any
+    #: What the model is, and why it has no formula, for messages.
+    description: str
+    #: One rule that reads every fit. By default each fit chooses its own.
+    readout: Readout | None = None
+
+    stochastic = True
+
+    def train(self, weight: Array, seed: int | None = None, near: Any = None) -> "CloneFit":
+        rows = np.flatnonzero(weight)
+        given = None if (weight[rows] == 1).all() else weight[rows]
+        model = fit_clone(self.template, self.data.X[rows].values, self.data.y[rows], given, seed)
+        return self.fit_of(model, weight, rows)
+
+    def fit_of(self, model: Any, weight: Array, rows: Array) -> "CloneFit":
+        """A model that was given these rows, as a fit."""
+        return CloneFit(self, weight, model, rows)
+
+
+@stored("foreign.clone_fit")
+@dataclass(frozen=True, eq=False)
+class CloneFit(Fit):
+    """Its only scores are those that its predictions for its own rows give."""
+
+    trainer: CloneTrainer
+    model: Any
+    #: The positions of the rows that ``model.fit`` was given.
+    given: Array
+
+    has_scores = False
+
+    @cached_property
+    def readout(self) -> Readout:
+        """How the model's outputs are read as latents."""
+        return self.trainer.readout or Readout.of(self.model, [self.data.X.values])
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return tuple(
+            each for each in super().methods if each == "latent" or hasattr(self.model, each)
+        )
+
+    @property
+    def criteria(self) -> tuple[str, ...]:
+        if not self.likelihood.classifies:
+            return ("residual",)
+        scores = {"predict_proba", "decision_function"} & set(self.methods)
+        return ("residual", "lambda") if scores else ()
+
+    def latent(self, X: Any) -> Tensor:
+        return to_tensor(self.readout(self.model, X.parts), CPU)
+
+    def predict(self, X: Any, method: str) -> Array:
+        if method == "latent":
+            return super().predict(X, method)
+        return np.asarray(getattr(self.model, method)(X.values))
+
+    def linearize(self) -> Linearization:
+        raise no_formula(self.trainer.description, scores=True)
+
+    def effects(self, X: Any, along: Tensor | None = None) -> Tensor:
+        raise no_formula(self.trainer.description, scores=False)
+
+    def warn_if_undefined(self) -> None:
+        """No row has a leverage."""
+
+    def memorability(self, criterion: str) -> Array:
+        check_option("criterion", criterion, CRITERIA)
+        if criterion not in self.criteria:
+            raise ValueError(
+                f"The criterion {criterion!r} works for {WITH_SCORES}. For "
+                f"{self.trainer.description}, use one of {list(self.criteria)}, or give "
+                "memory_damage scores of your own."
+            )
+        latent, target = self.latent(self.rows), to_tensor(self.data.target, CPU)
+        values = to_numpy(self._criterion(criterion, latent, target))
+        if np.ptp(values) <= 1e-9 * (1 if self.likelihood.classifies else float(target.std())):
+            warnings.warn(
+                f"The criterion {criterion!r} is the same for every row, so it ranks nothing: "
+                f"{self.trainer.description} reproduces the rows that it was fitted on.",
+                UnreliableScoresWarning,
+                stacklevel=3,
+            )
+        return values
+
+    def _criterion(self, name: str, latent: Tensor, target: Tensor) -> Tensor:
+        if name == "lambda":
+            return trace(self.likelihood.curvature(latent))
+        norm: Tensor = torch.linalg.vector_norm(self.likelihood.residual(latent, target), dim=1)
+        return norm

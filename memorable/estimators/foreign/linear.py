@@ -1,0 +1,122 @@
+"""Adopting a fitted scikit-learn linear model.
+
+Its objective is solved again, to the true optimum, and every effect is taken there. The
+coefficients that predict stay the user's.
+"""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
+
+from memorable.devices import Array, to_tensor
+from memorable.estimators.clones import fit_clone
+from memorable.estimators.foreign import objectives
+from memorable.estimators.foreign.adoption import Adoption, Kind
+from memorable.estimators.foreign.linear_trainer import AveragedLoss, PenalisedIntercept
+from memorable.estimators.linear import LinearModel
+from memorable.families.linear.trainer import LinearFit, LinearTrainer
+from memorable.rows import Matrix, count_rows
+
+# A model has stopped short if its latents miss the optimum's by this share of their spread.
+_STOPPED_SHORT = 0.05
+# Rows are the fitted ones if the model's objective exceeds the optimum's by no more than this share
+# of what the loss of a typical row would add, plus this many times the excess of a fresh fit.
+_SHARE_OF_A_ROW, _TIMES_A_REFIT = 1e-3, 10
+
+
+@dataclass(frozen=True)
+class Solved:
+    """The optimum of a model's objective, and our estimator that is yet to keep it."""
+
+    model: LinearModel
+    optimum: LinearFit
+
+    @classmethod
+    def of(cls, fitted: Any, X: Any, y: Any, weight: Array | None) -> "Solved":
+        """Read the objective and minimise it."""
+        total = count_rows(X) if weight is None else weight.sum()
+        objective = objectives.read_objective(fitted, float(total))
+        model = objective.model
+        model.device_ = str(model._check_setup())
+        trainer = cast(LinearTrainer, model._tune(*model._read(X, y, weight)))
+        if objective.intercept_norm:
+            trainer = PenalisedIntercept(**vars(trainer), intercept_norm=objective.intercept_norm)
+        if objective.penalty_per_weight:
+            trainer = AveragedLoss(**vars(trainer), penalty_per_weight=objective.penalty_per_weight)
+        return cls(model, trainer.train(trainer.data.weight))
+
+    def rows(self, X: Any) -> Matrix:
+        """Queries as the optimum takes them."""
+        return self.model._form.queries(self.model, X)
+
+    def at(self, fitted: Any) -> LinearFit:
+        """The fit, predicting with this model's coefficients."""
+        coef, intercept = self.optimum.coef, np.zeros_like(self.optimum.intercept)
+        given = fitted.coef_.toarray() if hasattr(fitted.coef_, "toarray") else fitted.coef_
+        if given.size != coef.size:
+            raise ValueError(
+                f"These are not the rows that the estimator was fitted on: X and y call for "
+                f"coefficients of shape {coef.shape}, and it has {given.shape}."
+            )
+        given = np.array(given, dtype=float).reshape(coef.shape)
+        return replace(self.optimum, coef=given, intercept=intercept + fitted.intercept_)
+
+    def distance(self, fit: LinearFit) -> float:
+        """How far a fit's latents are from the optimum's, over the spread of those."""
+        own, best = fit.latent(fit.rows), self.optimum.latent(fit.rows)
+        gap, weight = own - best, to_tensor(fit.weight, fit.device)
+        if fit.likelihood.competing:
+            gap = gap - gap.mean(1, keepdim=True)
+        spread = weight @ (best - weight @ best / weight.sum()).square().sum(1)
+        size = weight @ best.square().sum(1)  # a constant latent has no spread
+        return float((weight @ gap.square().sum(1) / (spread + 1e-12 * size)).sqrt().nan_to_num())
+
+    def excess(self, fit: LinearFit) -> float:
+        """How far a fit's objective is above the optimum's, beyond rounding."""
+        best = _objective(self.optimum)
+        return max(0.0, _objective(fit) - best - 1e-12 * abs(best))
+
+
+def _objective(fit: LinearFit) -> float:
+    target, weight = (to_tensor(each, fit.device) for each in (fit.data.target, fit.weight))
+    loss = weight @ fit.likelihood.deviance(fit.latent(fit.rows), target)
+    squares = np.square(fit.coef).sum()
+    squares += getattr(fit.trainer, "intercept_norm", 0) * np.square(fit.intercept).sum()
+    return float(loss + fit.trainer.delta * squares) / 2
+
+
+def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
+    """Our estimator for the same objective, with the user's coefficients."""
+    solved = Solved.of(fitted, X, y, weight)
+    fit, name = solved.at(fitted), type(fitted).__name__
+    solved.model._keep(fit)
+
+    def mismatch() -> str | None:
+        scores, excess = fit.scores, solved.excess(fit)
+        gains = (scores.pull(slice(None)).flatten(1) * scores.shift).sum(1)[scores.weight > 0] / 2
+        allowed = _SHARE_OF_A_ROW * float(gains.nanmean().nan_to_num())
+        if excess <= allowed or solved.distance(fit) < 1e-6:
+            return None
+        # Only the solver itself can say how far short it stops on these rows.
+        template = clone(fitted).set_params(**objectives.chosen_penalty(fitted))
+        with warnings.catch_warnings(action="ignore"):
+            again = fit_clone(template, X, y, weight, 0, keep_seeds=True)
+        if excess <= allowed + _TIMES_A_REFIT * solved.excess(solved.at(again)):
+            return None
+        return "its coefficients are not those that they give"
+
+    distance, caution = solved.distance(fit), None
+    if distance > _STOPPED_SHORT:
+        caution = ConvergenceWarning(
+            f"This {name} stopped short of its optimum: its outputs are off by {distance:.0%} of "
+            "their spread. Its predictions are kept, but every score and effect is that of the "
+            "optimum. Scale X, raise max_iter or lower tol, and fit it again."
+        )
+    return Adoption(solved.model, mismatch, caution)
+
+
+LINEAR = Kind(objectives.is_linear, objectives.obstacle, adopt, has_scores=True)

@@ -1,0 +1,147 @@
+"""Adopting a fitted skorch net: its module as it is, under the loss and penalty that trained it."""
+
+import copy
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from memorable.codec import stored
+from memorable.devices import Array, to_numpy
+from memorable.estimators.foreign.adoption import Adoption, Kind
+from memorable.rows import count_rows
+
+_FACES = {"NeuralNetClassifier", "NeuralNetBinaryClassifier", "NeuralNetRegressor"}
+_LOSSES = (nn.NLLLoss, nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.BCELoss, nn.MSELoss)
+# The last epoch's loss was taken while the weights moved, so it bounds the final loss only loosely.
+_TIMES_THE_LAST_LOSS = 3
+
+
+@stored("foreign.as_logits")
+class AsLogits(nn.Module):
+    """A module that gives probabilities, as one that gives logits."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, X: Tensor) -> Tensor:
+        p: Tensor = self.module(X)
+        if p.ndim == 1 or p.shape[1] == 1:
+            return p.logit(torch.finfo(p.dtype).eps)
+        return p.clamp(min=torch.finfo(p.dtype).tiny ** 0.5).log()
+
+
+def is_net(model: Any) -> bool:
+    """Whether this is one of skorch's classifiers or regressors."""
+    return any(
+        each.__module__.startswith("skorch.") and each.__name__ in _FACES
+        for each in type(model).__mro__
+    )
+
+
+def obstacle(net: Any) -> str | None:
+    """The setting that leaves a net with no formula, if there is one."""
+    criterion = getattr(net, "criterion_", net.criterion)
+    methods = type(net).get_loss, type(net).infer
+    if not all(each.__module__.startswith("skorch.") for each in methods):
+        return "its own get_loss or infer"
+    if (criterion if isinstance(criterion, type) else type(criterion)) not in _LOSSES:
+        return f"criterion={criterion!r}"
+    if getattr(criterion, "label_smoothing", 0):
+        return "label smoothing"
+    if getattr(net, "threshold", 0.5) != 0.5 or net.predict_nonlinearity != "auto":
+        return "its own threshold or predict_nonlinearity"
+    return None
+
+
+def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
+    """A ``MemorableNet`` that takes the weights as given. Held-out rows have weight 0."""
+    from memorable.estimators.net import MemorableNet  # it loads skorch
+
+    if weight is not None:
+        raise ValueError("skorch does not train with sample_weight, so leave that out.")
+    net, n_rows = copy.deepcopy(fitted), count_rows(X)
+    criterion, module = net.criterion_, net.module_
+    regresses = isinstance(criterion, nn.MSELoss)
+    with torch.random.fork_rng(devices=[]):  # skorch draws from the global generator
+        parts = net.get_split_datasets(X, y)
+        losses = [None if part is None else _mean_loss(net, part) for part in parts]
+    weight = np.zeros(n_rows)
+    weight[getattr(parts[0], "indices", slice(None))] = 1
+    n_trained, weight = int(weight.sum()), weight * _class_weights(criterion, np.asarray(y))
+
+    # skorch minimises (summed loss) / divisor + weight_decay |w|^2 / 2.
+    by_weight = isinstance(criterion, nn.NLLLoss | nn.CrossEntropyLoss)
+    divisor = weight.sum() if by_weight else n_trained * np.size(y) / n_rows
+    if criterion.reduction == "sum":
+        divisor = 1 if net.batch_size == -1 else -(-n_trained // net.batch_size)
+    options: dict[str, Any] = {}
+    if regresses:  # squared error is 2 * noise times the loss of a Gaussian
+        with torch.random.fork_rng(devices=[]):
+            errors = np.reshape(y, (n_rows, -1)) - net.predict(X).reshape(n_rows, -1)
+        noise = max(float(np.mean(errors[weight > 0] ** 2)), 1e-12 * float(np.var(y)), 1e-30)
+        options, divisor = {"likelihood": "gaussian", "noise": noise}, divisor / (2 * noise)
+    if isinstance(criterion, nn.NLLLoss | nn.BCELoss):
+        module = AsLogits(module)
+    precision = float(divisor * _weight_decay(net.optimizer_)) or "evidence"
+    model = MemorableNet(module, max_epochs=0, prior_precision=precision, **options)
+    with warnings.catch_warnings(record=True) as caught:  # wrong rows are refused, not warned of
+        warnings.simplefilter("always")
+        model.fit(X, y, weight)
+    caution = next((each.message for each in caught if isinstance(each.message, UserWarning)), None)
+    return Adoption(model, lambda: _mismatch(net, n_trained, *losses), caution)
+
+
+def _class_weights(criterion: Any, y: Array) -> Array | float:
+    if getattr(criterion, "pos_weight", None) is not None:
+        return np.where(y.ravel() == 1, float(criterion.pos_weight), 1.0)
+    if getattr(criterion, "weight", None) is None:
+        return 1.0
+    weights = to_numpy(criterion.weight).ravel()
+    return weights[y.ravel().astype(int)] if len(weights) > 1 else float(weights[0])
+
+
+def _weight_decay(optimizer: Any) -> float:
+    """The one decay that is a penalty on all the weights, or 0. AdamW's is no penalty."""
+    decays = {
+        0 if group.get("decoupled_weight_decay") else group.get("weight_decay", 0)
+        for group in optimizer.param_groups
+    }
+    return 0.0 if len(decays) > 1 or isinstance(optimizer, torch.optim.AdamW) else decays.pop()
+
+
+def _mean_loss(net: Any, rows: Any) -> float:
+    """As the history records it."""
+    batches = net.get_iterator(rows)
+    total = sum(float(net.validation_step(each)["loss"]) * len(each[1]) for each in batches)
+    return total / len(rows)
+
+
+def _mismatch(
+    net: Any, n_trained: int, trained: float | None, held_out: float | None
+) -> str | None:
+    """What the history says against these rows. Weights that were loaded come with none."""
+    epochs = [epoch for epoch in net.history if "train_loss" in epoch]
+    if not epochs:
+        return None
+    sizes = [each["train_batch_size"] for each in epochs[-1]["batches"] if "train_loss" in each]
+    dropped = n_trained % sizes[0] if getattr(net, "iterator_train__drop_last", False) else 0
+    if sum(sizes) != n_trained - dropped:
+        return f"it trained on {sum(sizes):,} rows, and would train on {n_trained:,} of these"
+    if held_out is not None:
+        # A callback may have restored the weights of an earlier epoch.
+        recorded = [epoch.get("valid_loss", np.nan) for epoch in epochs]
+        if not np.isclose(recorded, held_out, rtol=1e-4, atol=0).any():
+            return (
+                "their validation loss is not one that it recorded (a train_split that shuffles "
+                "needs a random_state)"
+            )
+    elif trained is not None and trained > _TIMES_THE_LAST_LOSS * epochs[-1]["train_loss"]:
+        return "their loss is far above the last that it recorded"
+    return None
+
+
+SKORCH = Kind(is_net, obstacle, adopt, has_scores=True)

@@ -1,0 +1,128 @@
+"""The estimator that stands for a tree ensemble, or for a model with no formula."""
+
+import copy
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone, is_classifier
+from sklearn.utils import indexable
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+from memorable.devices import CPU, Array, as_output, to_tensor
+from memorable.estimators.base import MemorableModel
+from memorable.estimators.delegation import adopt_tags
+from memorable.estimators.foreign.adoption import Adoption, Kind, describe
+from memorable.estimators.foreign.cloned import CloneFit, CloneTrainer, Table
+from memorable.estimators.foreign.trees import TreeFit, TreeTrainer
+from memorable.families import trees
+from memorable.fit import Data, Trainer
+from memorable.likelihoods import Gaussian, Likelihood, categorical
+from memorable.rows import count_rows, row_index
+from memorable.validation import (
+    check_no_missing_targets,
+    check_sample_weight,
+    check_targets,
+    encode_labels,
+)
+
+
+def _offered(name: str) -> Any:
+    def has(self: "WrappedModel") -> bool:
+        return hasattr(getattr(self, "estimator_", self.estimator), name)
+
+    def call(self: "WrappedModel", X: Any) -> Array:
+        return self._predict(X, name)
+
+    call.__name__, call.__doc__ = name, f"Call ``{name}`` on ``estimator_``."
+    return available_if(has)(call)
+
+
+class WrappedModel(MemorableModel):
+    """What ``from_fitted`` makes of a tree ensemble. Pickles name it: never move it.
+
+    ``estimator_`` is a copy of the fitted ensemble, and makes the predictions.
+    """
+
+    _fit: CloneFit
+    device = "cpu"
+
+    def __init__(self, estimator: Any) -> None:
+        self.estimator = estimator
+
+    predict_proba = _offered("predict_proba")
+    predict_log_proba = _offered("predict_log_proba")
+    decision_function = _offered("decision_function")
+
+    def _likelihood_name(self) -> str:
+        return "categorical" if is_classifier(self.estimator) else "gaussian"
+
+    def _check_params(self) -> None:
+        """The estimator checks its own."""
+
+    def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Data, Likelihood]:
+        return read_rows(self.estimator, copy.deepcopy(X), y, sample_weight)
+
+    def _tune(self, data: Data, likelihood: Likelihood) -> Trainer:
+        return trainer_for(self.estimator, data, likelihood)
+
+    def _keep(self, fit: CloneFit) -> None:
+        self._fit, self.estimator_ = fit, fit.model
+        for name in ("classes_", "n_features_in_", "feature_names_in_"):
+            if hasattr(fit.model, name):
+                setattr(self, name, getattr(fit.model, name))
+        if fit.criteria:
+            target = to_tensor(fit.data.target, CPU)
+            self.residuals_ = as_output(fit.likelihood.residual(fit.latent(fit.rows), target))
+
+    def _check_queries(self, X: Any) -> Table:
+        check_is_fitted(self)
+        return Table(indexable(X)[0])
+
+    def __sklearn_tags__(self) -> Any:
+        return adopt_tags(super().__sklearn_tags__(), self.estimator)
+
+
+def read_rows(model: Any, X: Any, y: Any, weight: Any) -> tuple[Data, Likelihood]:
+    """The data as it is, with the likelihood under which the model's outputs are read."""
+    X, y = indexable(X, y)
+    check_no_missing_targets(y)
+    rows, weight = Table(X), check_sample_weight(weight, count_rows(X))
+    if not is_classifier(model):
+        return Data(
+            rows, Gaussian().encode(check_targets(y)), weight, index=row_index(X)
+        ), Gaussian()
+    if np.size(y) != len(weight):
+        raise ValueError(f"y should be a 1d array of class labels; got shape {np.shape(y)}.")
+    classes = np.asarray(model.classes_) if hasattr(model, "classes_") else np.unique(y)
+    codes, likelihood = encode_labels(y, classes), categorical(len(classes))
+    return Data(rows, likelihood.encode(codes), weight, codes, classes, row_index(X)), likelihood
+
+
+def trainer_for(
+    model: Any, data: Data, likelihood: Likelihood, why: str | None = None
+) -> CloneTrainer:
+    """What retrains this model. ``why`` is the setting that leaves it with no formula."""
+    is_tree = trees.is_ensemble(model)
+    why = trees.obstacle(model) if is_tree else why
+    kind = TreeTrainer if is_tree and not why else CloneTrainer
+    return kind(data, likelihood, "cpu", clone(model), describe(model, why))
+
+
+def adopt(fitted: Any, X: Any, y: Any, weight: Array | None, why: str | None = None) -> Adoption:
+    """Wrap a copy of any fitted classifier or regressor."""
+    data, likelihood = read_rows(fitted, copy.deepcopy(X), y, weight)
+    trainer = trainer_for(fitted, data, likelihood, why)
+    fit = trainer.fit_of(copy.deepcopy(fitted), data.weight, np.arange(len(data.weight)))
+    model = WrappedModel(trainer.template)
+    model.device_ = "cpu"
+    model._keep(fit)
+
+    def mismatch() -> str | None:
+        follows = not isinstance(fit, TreeFit) or fit.ensemble.follows_rows
+        return None if follows else "its leaves do not hold the values that they give"
+
+    return Adoption(model, mismatch)
+
+
+TREES = Kind(trees.is_ensemble, trees.obstacle, adopt, has_scores=False)
