@@ -30,6 +30,7 @@ _HOMES = {
     "net": "families.net.trainer",
     "inputs": "estimators.inputs",
     "foreign": "estimators.foreign.kinds",
+    "skorch": "estimators.foreign.skorch_trainer",
     "datamodel": "datamodel",
     "stream": "applications.continual.stream",
     "tasks": "applications.continual.tasks",

@@ -21,8 +21,8 @@ TREES = {
     "hist": (ensemble.HistGradientBoostingClassifier(), ensemble.HistGradientBoostingRegressor()),
     "boosting": (ensemble.GradientBoostingClassifier(), ensemble.GradientBoostingRegressor()),
     "forest": (ensemble.RandomForestClassifier(), ensemble.RandomForestRegressor()),
-    "lightgbm": (LGBMClassifier(verbose=-1), LGBMRegressor(verbose=-1)),
-    "xgboost": (XGBClassifier(), XGBRegressor()),
+    "lightgbm": (LGBMClassifier(verbose=-1, n_jobs=1), LGBMRegressor(verbose=-1, n_jobs=1)),
+    "xgboost": (XGBClassifier(n_jobs=1), XGBRegressor(n_jobs=1)),
 }
 
 

@@ -9,6 +9,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import get_routing_for_object
 from sklearn.utils.validation import has_fit_parameter
+from torch.nn import Module
 
 from memorable.estimators.pipelines import is_search, last_step
 
@@ -92,3 +93,13 @@ def check_retrainable(estimator: Any) -> None:
                 UserWarning,
                 stacklevel=5,
             )
+
+
+def check_starts_afresh(template: Any) -> None:
+    """Refuse the clone of a fitted skorch net whose module was trained in place."""
+    if hasattr(template, "initialize") and isinstance(getattr(template, "module", None), Module):
+        raise ValueError(
+            "This needs retraining, but skorch trained the module in place, so its first weights "
+            "are lost. Give skorch the module's class, or pass an unfitted net to LocalDatamodel "
+            "or to memory_damage(freeze=False)."
+        )

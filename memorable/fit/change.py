@@ -29,7 +29,10 @@ class Change:
         """These training rows leave. It is for the caller to check that they are unchanged."""
         at = to_tensor(rows, CPU, None)
         held, pull = move((fit.scores.held(at), fit.scores.pull(at)), fit.device)
-        return cls(fit, rows, fit.data.X[rows], held, pull, float(fit.weight[rows].sum()))
+        Z, weight = fit.data.X[rows], float(fit.weight[rows].sum())
+        if isinstance(drift := fit.drift(Z), Tensor):  # these rows no longer resist the drift
+            pull = pull + weight * held @ drift.reshape(pull.shape)
+        return cls(fit, rows, Z, held, pull, weight)
 
     def at(self, X: Rows) -> tuple[Tensor, Callable[[], Tensor]]:
         """The fall ``(m, C)`` in the latent, and what computes the variance afterwards."""

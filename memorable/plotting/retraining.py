@@ -156,6 +156,8 @@ def _left_out(subject: Subject, output: str, n_rows: int, generator: Any) -> tup
     rows = subject.present[np.isfinite(predicted[subject.present]).all(1)]
     rows = rows[top_rows(abs(predicted[rows]).max(1), len(rows))]
     rows = np.r_[rows[: n_rows // 2], generator.permutation(rows[n_rows // 2 :])][:n_rows]
+    if fit.trainer.stochastic:  # another library's first seed is not known, so train at ours
+        full = measure(fit.refit(fit.weight).latent(fit.rows).cpu())
     latent = to_numpy(fit.scores.linearization.latent).copy()
     latent[rows] = fit.refit_each(rows, "latent").reshape(len(rows), -1)
     return predicted[rows], to_numpy(full - measure(to_tensor(latent, CPU)))[rows]

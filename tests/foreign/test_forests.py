@@ -76,3 +76,12 @@ def test_the_fitted_rows_are_recognised_under_any_weights(class_weight, weighted
     assert w is None or not influence[:, w == 0].any()
     with pytest.raises(ValueError, match="not the rows"):
         from_fitted(model, X, y[::-1], w)
+
+
+@pytest.mark.parametrize("model", [RandomForestRegressor(50), ExtraTreesRegressor(2)])
+def test_one_row_more_or_fewer_is_refused(model):
+    X, y, _, _ = problem("real", 31)
+    model = clone(model).set_params(random_state=0).fit(X[:30], y[:30])
+    for n in (29, 31):
+        with pytest.raises(ValueError, match="not the rows"):
+            from_fitted(model, X[:n], y[:n])

@@ -16,7 +16,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler, TargetEncoder
 from sklearn.svm import SVC
 from sklearn.utils import get_tags
 
-from memorable import MemorableLogistic, from_fitted
+from memorable import MemorableLogistic, UnreliableScoresWarning, from_fitted
 from tests.foreign.data import mixed_frame, problem
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -165,6 +165,24 @@ def test_only_the_fitted_rows_are_accepted(kind, model, dtype):
             from_fitted(model, *wrong)
 
 
+def test_a_missing_share_of_many_rows_is_noticed_under_a_loose_solver():
+    rng = np.random.default_rng(0)
+    X = (rng.random((10_000, 40)) < np.geomspace(0.5, 0.001, 40)).astype(float)
+    y = X @ rng.normal(size=40) + rng.logistic(size=len(X)) > 0
+    model = sk.LogisticRegression().fit(X, y)
+    from_fitted(model, X[::-1], y[::-1])
+    with pytest.raises(ValueError, match="not the rows"):
+        from_fitted(model, X[500:], y[500:])
+
+
+def test_a_group_takes_its_share_of_an_averaged_penalty():
+    X, y, _, _ = problem("counts", 400)
+    model = sk.PoissonRegressor(**TIGHT).fit(X, y)
+    found = from_fitted(model, X, y).predict_without(X, np.arange(40))
+    true = clone(model).fit(X[40:], y[40:]).predict(X)
+    assert error(found - model.predict(X), true - model.predict(X)) < 0.1  # the share that left
+
+
 def test_a_model_that_stopped_far_short_keeps_its_predictions_and_warns():
     X, y, _, queries = problem("binary")
     scale = np.array([1000, 1, 0.01, 1])
@@ -207,6 +225,17 @@ def test_a_step_that_cross_fits_gives_the_rows_that_the_model_saw():
     seen = clone(encoder).fit_transform(X, y)
     residuals = from_fitted(pipeline, X, y)[-1].residuals_
     np.testing.assert_allclose(residuals, y - pipeline[-1].predict(seen))
+
+
+def test_folds_that_do_not_repeat_give_a_warning_and_other_rows_are_still_refused():
+    X, y = mixed_frame()
+    X, y = X[["town"]], y + X["age"] / 100
+    pipeline = make_pipeline(TargetEncoder(), sk.Ridge()).fit(X, y)
+    with pytest.warns(UnreliableScoresWarning, match="folds that repeat"):
+        ours = from_fitted(pipeline, X, y)
+    np.testing.assert_allclose(ours.predict(X), pipeline.predict(X))
+    with pytest.raises(ValueError, match="not the rows"):
+        from_fitted(pipeline, X[5:], y[5:])
 
 
 @pytest.mark.parametrize(

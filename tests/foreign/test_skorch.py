@@ -9,7 +9,7 @@ from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegr
 from skorch.dataset import ValidSplit
 from torch import nn
 
-from memorable import explain_prediction, from_fitted
+from memorable import explain_prediction, from_fitted, memory_damage
 from tests.foreign.data import problem
 
 DECAY = 0.3
@@ -90,3 +90,35 @@ def test_a_loss_with_no_formula_is_refused():
     net = NeuralNetRegressor(nn.Linear(4, 1), criterion=nn.L1Loss)
     with pytest.raises(ValueError, match=r"L1Loss.*LocalDatamodel"):
         from_fitted(net, *problem("real")[:2])
+
+
+class Line(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 3).double()
+
+    def forward(self, X):
+        return self.layer(X).softmax(1)
+
+
+def test_jobs_retrain_the_users_net_and_keep_its_validation_rows_out():
+    X, y, queries = rows_for("classes")
+    settings = {"max_epochs": 40, "lr": 0.3, "batch_size": -1, "verbose": 0}
+    settings |= {"optimizer__momentum": 0.5, "optimizer__weight_decay": DECAY}
+    net = NeuralNetClassifier(Line, train_split=ValidSplit(5), **settings).fit(X, y)
+    ours, generator = pickle.loads(pickle.dumps(from_fitted(net, X, y))), torch.get_rng_state()
+    found = ours.predict_without(queries, np.arange(8, 16), "predict_proba", refine=True)
+    assert torch.equal(generator, torch.get_rng_state())
+    true = NeuralNetClassifier(Line, train_split=None, **settings).fit(X[16:], y[16:])
+    np.testing.assert_allclose(found, true.predict_proba(queries), atol=1e-3)
+    assert np.abs(found - net.predict_proba(queries)).max() > 0.02
+    few = {"criteria": "leverage", "orders": "most", "fractions": [0.25], "n_random": 0}
+    assert memory_damage(net, X, y, X_test=X, y_test=y, **few)["n_removed"].tolist() == [0, 8]
+
+
+@pytest.mark.parametrize("criterion", [nn.MSELoss, nn.L1Loss])
+def test_a_module_that_was_trained_in_place_is_not_retrained(criterion):
+    X, y, _ = rows_for("several")
+    net = trained(NeuralNetRegressor, lambda: nn.Linear(4, 2), X, y, criterion=criterion)
+    with pytest.raises(ValueError, match="first weights are lost"):
+        memory_damage(net, X, y, X_test=X, y_test=y)

@@ -38,6 +38,8 @@ class Adoption:
     mismatch: Callable[[], str | None] = lambda: None
     #: What to warn of, once the rows are accepted.
     caution: Warning | None = None
+    #: How far a linear model's latents are from its optimum's, over their spread.
+    gap: float = 0.0
 
 
 @dataclass(frozen=True)

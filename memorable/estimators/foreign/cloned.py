@@ -12,7 +12,7 @@ from torch import Tensor
 
 from memorable.codec import stored
 from memorable.devices import CPU, Array, to_numpy, to_tensor
-from memorable.estimators.clones import fit_clone
+from memorable.estimators.clones import check_starts_afresh, fit_clone
 from memorable.estimators.foreign.adoption import WITH_SCORES, no_formula
 from memorable.estimators.foreign.readout import Readout
 from memorable.exceptions import UnreliableScoresWarning
@@ -71,6 +71,7 @@ class CloneTrainer(Trainer):
     stochastic = True
 
     def train(self, weight: Array, seed: int | None = None, near: Any = None) -> "CloneFit":
+        check_starts_afresh(self.template)
         rows = np.flatnonzero(weight)
         given = None if (weight[rows] == 1).all() else weight[rows]
         model = fit_clone(self.template, self.data.X[rows].values, self.data.y[rows], given, seed)

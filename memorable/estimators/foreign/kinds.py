@@ -1,7 +1,6 @@
 """Which foreign models have a formula, and adopting one together with the steps in front of it."""
 
 import warnings
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +12,8 @@ from memorable.devices import Array
 from memorable.estimators.base import MemorableModel
 from memorable.estimators.foreign import wrapped
 from memorable.estimators.foreign.adoption import Adoption, Kind
-from memorable.estimators.foreign.linear import LINEAR
+from memorable.estimators.foreign.linear import CONVERGED, LINEAR
+from memorable.estimators.foreign.readout import Readout
 from memorable.estimators.foreign.skorch_nets import SKORCH
 from memorable.estimators.pipelines import is_sampler, transform
 from memorable.exceptions import UnreliableScoresWarning
@@ -46,44 +46,52 @@ def adopt(
     if kept is not None:
         X, y = _safe_indexing(X, kept), _safe_indexing(y, kept)
         weight = None if weight is None else weight[kept]
-    kind, first = kind_of(fitted), None
-    for rows in _versions(steps, X, y):
+    kind, name = kind_of(fitted), type(fitted).__name__
+
+    def attempt(rows: Any) -> tuple[Adoption, str | None]:
         _check_columns_and_classes(fitted, rows, y)
         if kind is None:
-            adoption = wrapped.adopt(fitted, rows, y, weight, obstacle(fitted))
-        else:
-            adoption = kind.adopt(fitted, rows, y, weight)
+            return wrapped.adopt(fitted, rows, y, weight, obstacle(fitted)), None
+        adoption = kind.adopt(fitted, rows, y, weight)
         # Checking a linear model may cost a refit, so do it only if there is a reason for doubt.
-        known = sure and kind is LINEAR and not (steps and adoption.caution)
-        mismatch = None if known else adoption.mismatch()
-        first = first or (adoption, mismatch)
-        if mismatch is None:
-            return _accepted(adoption)
-    assert first is not None
-    name, (adoption, mismatch) = type(fitted).__name__, first
-    crossed = " A step that cross-fits, as TargetEncoder does, needs folds that repeat." * bool(
-        steps
-    )
-    if not sure:
+        known = sure and kind is LINEAR and not (steps and adoption.gap > CONVERGED)
+        return adoption, None if known else adoption.mismatch()
+
+    plain = transform(steps, X)
+    (adoption, mismatch), crossed = attempt(plain), None
+    if mismatch and (crossed := _cross_fitted(fitted, steps, X, y, plain)) is not None:
+        adoption, mismatch = attempt(crossed)
+    if mismatch is None:
+        return _accepted(adoption)
+    if crossed is None and not sure:
         raise ValueError(
             f"These are not the rows that the {name} was fitted on: {mismatch}. Pass its training "
             "rows in their order, and any sample weights to from_fitted, and do not change its "
-            f"parameters after fit.{crossed} Or pass an unfitted estimator to a job."
+            "parameters after fit. Or pass an unfitted estimator to a job."
         )
     caution = UnreliableScoresWarning(
-        f"The rows that the {name} saw could not be made again: {mismatch}. Its effects are "
-        f"unreliable.{crossed} LocalDatamodel measures them by retraining."
+        f"The rows that the {name} saw could not be made again: {mismatch}. So its effects are "
+        "rough. A step that cross-fits, as TargetEncoder does, needs folds that repeat: give it a "
+        "splitter with a random_state. LocalDatamodel measures any model by retraining."
     )
     return _accepted(replace(adoption, caution=caution))
 
 
-def _versions(steps: list[Any], X: Any, y: Any) -> Iterator[Any]:
-    """The rows that the model may have seen. A step can treat its training rows specially."""
-    yield transform(steps, X)
-    if steps and not any(map(is_sampler, steps)):
-        for step in steps:
-            X = clone(step).fit_transform(X, y)
-        yield X
+def _cross_fitted(fitted: Any, steps: list[Any], X: Any, y: Any, plain: Any) -> Any:
+    """The rows that steps give out while they fit, if those are not the ``plain`` transform."""
+    if not steps or any(map(is_sampler, steps)):
+        return None
+    clones, seen = [clone(step) for step in steps], X
+    for step in clones:
+        seen = step.fit_transform(seen, y)
+    readout = Readout.of(fitted, [plain])
+    own = readout(fitted, [plain])
+
+    def like_plain(rows: Any) -> bool:
+        return np.shape(rows) == np.shape(plain) and np.allclose(readout(fitted, [rows]), own)
+
+    # Clones that end up as the fitted steps did show that these are the fitted rows.
+    return seen if like_plain(transform(clones, X)) and not like_plain(seen) else None
 
 
 def _check_columns_and_classes(fitted: Any, X: Any, y: Any) -> None:

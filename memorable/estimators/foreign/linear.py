@@ -12,7 +12,7 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
-from memorable.devices import Array, to_tensor
+from memorable.devices import Array, to_numpy, to_tensor
 from memorable.estimators.clones import fit_clone
 from memorable.estimators.foreign import objectives
 from memorable.estimators.foreign.adoption import Adoption, Kind
@@ -23,9 +23,13 @@ from memorable.rows import Matrix, count_rows
 
 # A model has stopped short if its latents miss the optimum's by this share of their spread.
 _STOPPED_SHORT = 0.05
+#: Within this share it counts as being at the optimum.
+CONVERGED = 0.01
 # Rows are the fitted ones if the model's objective exceeds the optimum's by no more than this share
 # of what the loss of a typical row would add, plus this many times the excess of a fresh fit.
 _SHARE_OF_A_ROW, _TIMES_A_REFIT = 1e-3, 10
+# Two runs of a solver on the same rows end no further apart than this, however short they stop.
+_ALIKE = 0.5
 
 
 @dataclass(frozen=True)
@@ -65,9 +69,9 @@ class Solved:
         given = np.array(given, dtype=float).reshape(coef.shape)
         return replace(self.optimum, coef=given, intercept=intercept + fitted.intercept_)
 
-    def distance(self, fit: LinearFit) -> float:
-        """How far a fit's latents are from the optimum's, over the spread of those."""
-        own, best = fit.latent(fit.rows), self.optimum.latent(fit.rows)
+    def distance(self, fit: LinearFit, other: LinearFit | None = None) -> float:
+        """How far a fit's latents are from another's or the optimum's, over the spread of those."""
+        own, best = fit.latent(fit.rows), (other or self.optimum).latent(fit.rows)
         gap, weight = own - best, to_tensor(fit.weight, fit.device)
         if fit.likelihood.competing:
             gap = gap - gap.mean(1, keepdim=True)
@@ -89,6 +93,13 @@ def _objective(fit: LinearFit) -> float:
     return float(loss + fit.trainer.delta * squares) / 2
 
 
+def _slope(fit: LinearFit) -> float:
+    """The largest entry of the objective's gradient in the coefficients, per unit of weight."""
+    residual = fit.likelihood.residual(fit.latent(fit.rows), to_tensor(fit.data.target, fit.device))
+    pull = cast(Matrix, fit.rows).T @ (fit.weight[:, None] * to_numpy(residual))
+    return float(np.abs(pull.T - fit.trainer.delta * fit.coef).max() / fit.weight.sum())
+
+
 def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
     """Our estimator for the same objective, with the user's coefficients."""
     solved = Solved.of(fitted, X, y, weight)
@@ -104,8 +115,13 @@ def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
         # Only the solver itself can say how far short it stops on these rows.
         template = clone(fitted).set_params(**objectives.chosen_penalty(fitted))
         with warnings.catch_warnings(action="ignore"):
-            again = fit_clone(template, X, y, weight, 0, keep_seeds=True)
-        if excess <= allowed + _TIMES_A_REFIT * solved.excess(solved.at(again)):
+            again = solved.at(fit_clone(template, X, y, weight, 0, keep_seeds=True))
+        alike = solved.distance(fit, again) < _ALIKE
+        if getattr(fitted, "solver", None) == "lbfgs" and np.max(fitted.n_iter_) < fitted.max_iter:
+            # With many rows it stops further short than other rows would take it. Its own rule,
+            # that the slope is under tol, still tells them apart.
+            alike &= _slope(again) > fitted.tol or _slope(fit) <= 2 * fitted.tol
+        if alike and excess <= allowed + _TIMES_A_REFIT * solved.excess(again):
             return None
         return "its coefficients are not those that they give"
 
@@ -116,7 +132,7 @@ def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
             "their spread. Its predictions are kept, but every score and effect is that of the "
             "optimum. Scale X, raise max_iter or lower tol, and fit it again."
         )
-    return Adoption(solved.model, mismatch, caution)
+    return Adoption(solved.model, mismatch, caution, distance)
 
 
 LINEAR = Kind(objectives.is_linear, objectives.obstacle, adopt, has_scores=True)

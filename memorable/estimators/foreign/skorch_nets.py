@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from sklearn.base import clone
+from torch import nn
 
-from memorable.codec import stored
 from memorable.devices import Array, to_numpy
 from memorable.estimators.foreign.adoption import Adoption, Kind
 from memorable.rows import count_rows
@@ -17,21 +17,6 @@ _FACES = {"NeuralNetClassifier", "NeuralNetBinaryClassifier", "NeuralNetRegresso
 _LOSSES = (nn.NLLLoss, nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.BCELoss, nn.MSELoss)
 # The last epoch's loss was taken while the weights moved, so it bounds the final loss only loosely.
 _TIMES_THE_LAST_LOSS = 3
-
-
-@stored("foreign.as_logits")
-class AsLogits(nn.Module):
-    """A module that gives probabilities, as one that gives logits."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, X: Tensor) -> Tensor:
-        p: Tensor = self.module(X)
-        if p.ndim == 1 or p.shape[1] == 1:
-            return p.logit(torch.finfo(p.dtype).eps)
-        return p.clamp(min=torch.finfo(p.dtype).tiny ** 0.5).log()
 
 
 def is_net(model: Any) -> bool:
@@ -59,12 +44,14 @@ def obstacle(net: Any) -> str | None:
 
 def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
     """A ``MemorableNet`` that takes the weights as given. Held-out rows have weight 0."""
-    from memorable.estimators.net import MemorableNet  # it loads skorch
+    # These load skorch.
+    from memorable.estimators.foreign.skorch_trainer import SkorchTrainer, logit_module
+    from memorable.estimators.net import MemorableNet
 
     if weight is not None:
         raise ValueError("skorch does not train with sample_weight, so leave that out.")
     net, n_rows = copy.deepcopy(fitted), count_rows(X)
-    criterion, module = net.criterion_, net.module_
+    criterion, module = net.criterion_, logit_module(net)
     regresses = isinstance(criterion, nn.MSELoss)
     with torch.random.fork_rng(devices=[]):  # skorch draws from the global generator
         parts = net.get_split_datasets(X, y)
@@ -84,13 +71,20 @@ def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
             errors = np.reshape(y, (n_rows, -1)) - net.predict(X).reshape(n_rows, -1)
         noise = max(float(np.mean(errors[weight > 0] ** 2)), 1e-12 * float(np.var(y)), 1e-30)
         options, divisor = {"likelihood": "gaussian", "noise": noise}, divisor / (2 * noise)
-    if isinstance(criterion, nn.NLLLoss | nn.BCELoss):
-        module = AsLogits(module)
     precision = float(divisor * _weight_decay(net.optimizer_)) or "evidence"
     model = MemorableNet(module, max_epochs=0, prior_precision=precision, **options)
     with warnings.catch_warnings(record=True) as caught:  # wrong rows are refused, not warned of
         warnings.simplefilter("always")
         model.fit(X, y, weight)
+    trainer = SkorchTrainer(
+        **vars(model._fit.trainer),
+        template=clone(fitted),
+        held_out=np.array(getattr(parts[1], "indices", []), dtype=np.intp),
+        dtypes=(np.asarray(X[:1]).dtype.name, np.asarray(y).dtype.name),
+        y_shape=np.shape(y)[1:],
+    )
+    model._fit = copy.copy(model._fit)
+    vars(model._fit)["trainer"] = trainer  # the scores that it has made stay
     caution = next((each.message for each in caught if isinstance(each.message, UserWarning)), None)
     return Adoption(model, lambda: _mismatch(net, n_trained, *losses), caution)
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from sklearn.base import is_classifier
+from sklearn.utils import check_array
 from sklearn.utils.class_weight import compute_sample_weight
 
 from memorable.devices import Array
@@ -44,6 +45,8 @@ class Booster(ABC):
     supported: ClassVar[dict[str, tuple[Any, ...]]]
     #: Whether the first scores of several classes sum to 0.
     centred: ClassVar[bool] = True
+    #: Whether it keeps scores or targets in float32.
+    single: ClassVar[bool] = False
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -110,7 +113,8 @@ class GradientBoosting(Booster):
 
     def trace(self, X: Any) -> tuple[Array, Array]:
         scores = self._staged(X)
-        return _by_round(self.model.apply(X), scores.shape[2]), scores
+        rows = check_array(X, accept_sparse="csr")  # apply warns of a DataFrame's column names
+        return _by_round(self.model.apply(rows), scores.shape[2]), scores
 
     @property
     def fits_start(self) -> bool:
@@ -159,7 +163,7 @@ class LightGBM(Booster):
         **dict.fromkeys(("linear_tree", "linear_trees", "reg_sqrt"), (None, False)),
         "sigmoid": (None, 1),
     }
-    centred = False
+    centred, single = False, True
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -214,6 +218,7 @@ class XGBoost(Booster):
         "num_parallel_tree": (None, 1),
         "multi_strategy": (None, "one_output_per_tree"),
     }
+    single = True
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)

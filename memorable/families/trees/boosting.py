@@ -25,7 +25,7 @@ _EPSILON = np.finfo(np.float64).eps
 # A leaf that keeps less than this share of its curvature is empty, and its value is 0.
 _EMPTY = 1e-9
 # The libraries keep scores, residuals or their sums in float32.
-_SINGLE, _SINGLE_SUM = 2e-6, 2e-4
+_SINGLE, _SINGLE_SUM, _DOUBLE = 2e-6, 2e-4, 1e-13
 # The step in a score over which the slope of the curvature is measured.
 _NUDGE = 1e-5
 # The backward pass keeps about this many values in hand, so that they stay in the cache.
@@ -159,7 +159,8 @@ class Boosting(Ensemble):
         bend = bend + penalty
         value = _value(rule, pull, bend)
         # A row's score is rounded too, and a class's probability is rounded near 1.
-        slack = total(np.abs(before) * curvature + rule.likelihood.classifies)
+        size_of_scores = np.abs(before) * (1 if self._booster.single else _DOUBLE / _SINGLE)
+        slack = total(size_of_scores * curvature + rule.likelihood.classifies)
         slack = _SINGLE_SUM * total(np.abs(residual)) + _SINGLE * slack / min(1, rule.rate)
         agreement = self._agreement(value, real, bend, slack)
 

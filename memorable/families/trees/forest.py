@@ -15,6 +15,8 @@ from memorable.families.trees.ensemble import Ensemble, Rowset, scatter
 from memorable.memory import chunks, require_memory
 
 _ROUNDING = 1e-9
+# Rows that were due this many draws, and had none, were not fitted.
+_UNLUCKY = 20
 
 
 class Forest(Ensemble):
@@ -31,8 +33,9 @@ class Forest(Ensemble):
             "Use fewer rows or trees.",
         )
         leaves = model.apply(rows.X)
+        samples, n_fitted = model.estimators_samples_, len(rows.fitted)
         counts = np.array(
-            [np.bincount(rows.fitted[each], minlength=n) for each in model.estimators_samples_]
+            [np.bincount(rows.fitted[each[each < n_fitted]], minlength=n) for each in samples]
         )
         # Since scikit-learn 1.9 a sample weight is a chance of being drawn, and not a weight.
         unit, odds = np.ones(n), rows.weight
@@ -45,6 +48,11 @@ class Forest(Ensemble):
             chance = -np.expm1(-rate)
             times = rate / np.where(rate > 0, chance, 1)
 
+        n_drawn = 1 + max(each.max() for each in samples)
+        # Under a bootstrap, rows past the last that was drawn may just have been unlucky.
+        expected = (chance * (odds * unit > 0))[rows.fitted[n_drawn:]].sum() * n_trees
+        counted = n_drawn <= n_fitted and expected <= _UNLUCKY * model.bootstrap
+
         moves, self.follows_rows = np.empty((n, n_trees, width)), True
         for position, tree in enumerate(trees):
             leaf, count = leaves[:, position], counts[position]
@@ -53,6 +61,7 @@ class Forest(Ensemble):
             moves[:, position] = _moves(tree, leaf, count * scale, times * scale, target)
         moves *= (chance / n_trees)[:, None, None]
         self.follows_rows |= model.monotonic_cst is not None  # that clips the leaves
+        self.follows_rows &= bool(counted)
 
         self._first_nodes = np.cumsum([0, *(tree.node_count for tree in trees)])
         self._values = np.concatenate([_values(tree) for tree in trees]) / n_trees
