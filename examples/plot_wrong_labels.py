@@ -26,8 +26,8 @@ print(issues[["given_label", "suggested_label", "score", "verdict"]].head())
 # %%
 # How many to look at
 # -------------------
-# Those with the verdict "probably wrong": the other rows find another class at least three times
-# as likely as the given one.
+# Those with the verdict "probably wrong". There are about as many of them as labels seem to be
+# wrong. ``threshold=0`` would keep just those that are likelier wrong than right.
 
 suspects = issues[issues.verdict == "probably wrong"]
 print(f"{spoiled.sum()} labels were spoiled, and {len(suspects)} are suspected.")

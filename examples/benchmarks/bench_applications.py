@@ -1,19 +1,12 @@
-"""The jobs on MNIST and CIFAR-10N, and their time and memory as the rows grow."""
+"""The jobs on MNIST, and their time and memory as the rows grow."""
 
 import time
-from functools import partial
-from itertools import product
 
 import numpy as np
 import pandas as pd
-from common import load_cifar_features, load_mnist, peak_memory, run, timed
-from joblib import parallel_config
+from common import load_mnist, peak_memory, run
 from sklearn.base import clone
 from sklearn.datasets import make_classification
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import average_precision_score, precision_score, recall_score
-from sklearn.model_selection import StratifiedKFold, cross_val_predict
-from threadpoolctl import threadpool_limits
 
 from memorable import (
     MemorableLogistic,
@@ -24,8 +17,6 @@ from memorable import (
     find_label_issues,
     memory_damage,
 )
-
-CIFAR_C = 0.003
 
 
 def mlp(args, prior_precision):
@@ -51,63 +42,6 @@ def damage(args):
         print(f"prior_precision={prior_precision}, training accuracy {model.score(X, y):.4f}")
         errors = table.groupby(["fraction", "order", "criterion"]).error.agg(["mean", "std"])
         print(errors.round(2), flush=True)
-
-
-def wrong_labels(args):
-    """CIFAR-10N, against cleanlab's default score on the probabilities of five folds."""
-    from cleanlab.filter import find_label_issues as cleanlab_issues
-    from cleanlab.rank import get_label_quality_scores
-
-    X = load_cifar_features(args.data)[0]
-    labels = np.load(args.data / "cifar10n_labels.npz")
-
-    def theirs(y, tuned):
-        folds = StratifiedKFold(5, shuffle=True, random_state=0)
-        model = LogisticRegression(C=CIFAR_C, max_iter=1000)
-        # One fold to a thread is much faster for scikit-learn than threads within each fold.
-        with (
-            parallel_config("threading", n_jobs=-1 if tuned else 1),
-            threadpool_limits(tuned or None),
-        ):
-            p = cross_val_predict(model, X, y, cv=folds, method="predict_proba")
-        return -get_label_quality_scores(y, p), p
-
-    def ours(y, tuned):
-        params = {"hessian": "classwise", "tol": 1e-3} if tuned else {}
-        model = MemorableLogistic(C=CIFAR_C, device=args.device, **params)
-        return find_label_issues(model, X, y).sort_index()
-
-    def report(name, seconds, scores, flagged):
-        print(
-            f"  {name:10} {seconds:5.1f} s, AP {average_precision_score(wrong, scores):.4f}; flags "
-            f"{flagged.sum():,}: precision {precision_score(wrong, flagged):.3f}, "
-            f"recall {recall_score(wrong, flagged):.3f}",
-            flush=True,
-        )
-
-    for name, setting in product(args.labels, args.settings):
-        y, tuned = labels[name].astype(int), int(setting == "tuned")
-        wrong = y != labels["clean_label"]
-        print(f"{name}, {setting}: {wrong.sum():,} wrong")
-        seconds, (scores, p) = timed(partial(theirs, y, tuned))
-        report("cleanlab", seconds, scores, cleanlab_issues(y, p, n_jobs=1))
-        for method in "normalized_margin", "confidence_weighted_entropy":
-            other = average_precision_score(wrong, -get_label_quality_scores(y, p, method=method))
-            print(f"    its {method}: AP {other:.4f}")
-        seconds, table = timed(partial(ours, y, tuned))
-        report("memorable", seconds, table.score, table.verdict == "probably wrong")
-
-
-def mnist_test_errors(args):
-    """Where the confirmed errors of the test set rank, under one network fitted on all of MNIST."""
-    X, y, X_test, y_test = load_mnist(args.data)
-    votes = pd.read_csv(args.data / "mnist_test_label_errors.csv")
-    confirmed = votes.test_index[votes.is_error == 1]
-    table = find_label_issues(mlp(args, 20), np.r_[X, X_test], np.r_[y, y_test])
-    table = table[table.row >= len(X)]
-    ranks = 1 + np.flatnonzero(np.isin(table.row - len(X), confirmed))
-    print(f"ranks among {len(table):,}: {ranks.tolist()}")
-    print(f"probably wrong: {(table.verdict == 'probably wrong').sum()}")
 
 
 def scaling(args):
@@ -141,9 +75,7 @@ def scaling(args):
 def add_arguments(parser):
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--prior-precisions", type=float, nargs="+", default=[20, 1])
-    parser.add_argument("--labels", nargs="+", default=["aggre_label", "worse_label"])
-    parser.add_argument("--settings", nargs="+", default=["default", "tuned"])
 
 
 if __name__ == "__main__":
-    run([damage, wrong_labels, mnist_test_errors, scaling], __doc__, add_arguments)
+    run([damage, scaling], __doc__, add_arguments)

@@ -1,18 +1,20 @@
 """Ranking the training rows by how likely their label or target is to be wrong."""
 
-import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-import torch
-from scipy.stats import norm
-from torch import Tensor
 
-from memorable.devices import CPU, Array, to_numpy, to_tensor
-from memorable.estimators.unwrap import Subject, by_position, unwrap
-from memorable.fit import Fit
-from memorable.fit.removal import loo_step
+from memorable.applications.labels.folds import judge_by_folds, judge_probabilities
+from memorable.applications.labels.judgement import Judgement
+from memorable.applications.labels.one_fit import judge_fit
+from memorable.devices import Array
+from memorable.estimators.base import MemorableModel
+from memorable.estimators.foreign.cloned import Table
+from memorable.estimators.foreign.wrapped import WrappedModel
+from memorable.estimators.pipelines import is_sampler, take_apart
+from memorable.estimators.unwrap import Subject, by_position, has_loo_formula, unwrap
 from memorable.ranking import top_rows
+from memorable.rows import count_rows, row_index
 from memorable.validation import check_number
 
 if TYPE_CHECKING:
@@ -20,36 +22,43 @@ if TYPE_CHECKING:
 
 WRONG, RARE, ORDINARY = "probably wrong", "rare but right", "ordinary"
 
-# By default, a label is probably wrong once another class is this many times as likely.
-_ODDS = 3
-# The chance that normal noise alone gets any of a regressor's rows called probably wrong.
-_FALSE_ALARM = 0.05
 # A row is rare past this multiple of the mean leverage: the classical 3p/n.
 _RARE = 3
-# Errors this small next to the fit's own values are rounding.
-_ROUNDING = 1e-10
 
 
 def find_label_issues(
-    estimator: Any, X: Any = None, y: Any = None, *, threshold: float | None = None
+    estimator: Any = None,
+    X: Any = None,
+    y: Any = None,
+    *,
+    threshold: float | None = None,
+    cv: Any = 5,
+    pred_probs: Any = None,
 ) -> "pd.DataFrame":
     """Rank the training rows by how strongly the other rows contradict their label or target.
 
-    It takes one fit and no folds. The score uses each row's leave-one-out prediction, and is
-    discounted where that prediction is uncertain, so that a rare row is not taken for a wrong one.
-    Read more in the :ref:`guide <label_issues>`.
+    Each row is judged by a prediction that has not seen it. That comes from one fit where the model
+    has a leave-one-out formula, and otherwise from refits over folds. Read more in the
+    :ref:`guide <label_issues>`.
 
     Parameters
     ----------
-    estimator : estimator or Pipeline
-        One of this package's models, or a Pipeline or search that ends in one. If it is not
-        fitted, a clone is fitted on ``X`` and ``y``.
+    estimator : estimator or Pipeline, default=None
+        Any classifier or regressor, fitted or not. It is not changed.
     X, y : array-like, default=None
-        The training rows and their labels or targets. A fitted Pipeline needs ``X`` only to know
-        the index of your DataFrame.
+        The training rows and their labels or targets. One of this package's models needs neither
+        once it is fitted; in a Pipeline it needs ``X`` only to know the index of your DataFrame.
     threshold : float, default=None
-        The score past which a row is probably wrong. By default it is ``log(3)`` for a classifier.
-        For a regressor it is the value that normal noise passes, on any row, in 5% of data sets.
+        The score past which a row is probably wrong. For a classifier, the default lets as many
+        rows pass as seem to be wrong; pass 0 for just those that are likelier wrong than right.
+        For a regressor it is the value that normal noise passes, on any row, in 5% of data
+        sets.
+    cv : int, splitter or iterable of splits, default=5
+        The folds for a model with no formula. A number gives shuffled folds, the same each time,
+        and stratified for a classifier. Each row must be held out exactly once.
+    pred_probs : array-like of shape (n_rows, n_classes), default=None
+        Each row's probabilities from a model that was not trained on it. Only ``y`` is then needed,
+        and nothing is fitted. The columns follow the sorted labels, unless a DataFrame names them.
 
     Returns
     -------
@@ -62,16 +71,17 @@ def find_label_issues(
         given_label, suggested_label
             The label or target, and what the other rows predict. Several targets are numbered.
         score
-            For a classifier, the log-odds of the likeliest other class against the given one. For
-            a regressor, the size of the error in robust standard deviations. NaN, with a warning,
-            for a row that no other row says anything about.
+            For a classifier, the log-odds that the row belongs to the likeliest other class and not
+            to the given one. For a regressor, the size of the error in robust standard deviations.
+            NaN, with a warning, for a row that no other row says anything about.
         verdict
             ``"probably wrong"`` past the threshold: these are the rows to look at. Otherwise
             ``"rare but right"`` where leverage is over three times its mean, or ``"ordinary"``.
         residual, leverage
-            As from ``memorability``.
+            As from ``memorability``; NaN without a formula.
         loo_unreliable
-            Whether the row moves its own fit so far that the size of its score is rough.
+            Whether the row moves its own fit so far that the size of its score is rough; NaN
+            without a formula.
 
     Examples
     --------
@@ -85,71 +95,78 @@ def find_label_issues(
     7            2                0
     """
     check_number("threshold", threshold, also=[None])
-    return rank_labels(unwrap(estimator, X, y), threshold)
+    if pred_probs is None:
+        return _from_estimator(estimator, X, y, cv, threshold)
+    given, judgement = judge_probabilities(pred_probs, y, getattr(estimator, "classes_", None))
+    if X is not None and count_rows(X) != len(given):
+        raise ValueError(f"X has {count_rows(X):,} rows, and y has {len(given):,}.")
+    return _plain_table(_positions_in(X, y, pred_probs), given, judgement, threshold)
+
+
+def _from_estimator(
+    estimator: Any, X: Any, y: Any, cv: Any, threshold: float | None
+) -> "pd.DataFrame":
+    """By the formula if there is one, and otherwise by folds."""
+    steps, model = take_apart(estimator)
+    ours = isinstance(model, MemorableModel)
+    # Folds judge every row, whatever rows a sampler adds or drops.
+    if ours or (has_loo_formula(estimator) and not any(map(is_sampler, steps))):
+        subject = unwrap(estimator, X, y)
+        fit = subject.fit
+        if fit.has_scores:
+            return rank_labels(subject, threshold)
+        # Trees from ``from_fitted``, which know their rows and weights; or a search chose trees.
+        wrapped = cast(WrappedModel, subject.model).estimator
+        rows = cast(Table, fit.rows).values
+        given, judgement = judge_by_folds(wrapped, rows, fit.data.y, cv, fit.weight)
+        return _plain_table((subject.positions, subject.index), given, judgement, threshold)
+    given, judgement = judge_by_folds(estimator, X, y, cv)
+    return _plain_table(_positions_in(X, y), given, judgement, threshold)
+
+
+def _positions_in(*tables: Any) -> tuple[Array, Any]:
+    """Every position in these tables, and the first index that one of them has."""
+    given = [table for table in tables if table is not None]
+    indexes = (index for index in map(row_index, given) if index is not None)
+    return np.arange(count_rows(given[0])), next(indexes, None)
+
+
+def _plain_table(
+    rows: tuple[Array, Any], given: Array, judgement: Judgement, threshold: float | None
+) -> "pd.DataFrame":
+    unknown = dict.fromkeys(("residual", "leverage", "loo_unreliable"), np.full(len(given), np.nan))
+    return _table(rows, given, judgement, threshold, False, unknown)
 
 
 def rank_labels(subject: Subject, threshold: float | None = None) -> "pd.DataFrame":
-    """The table of ``find_label_issues``."""
-    fit = subject.fit
-    fit.warn_if_undefined()
-    if fit.likelihood.classifies:
-        scores, suggested = _rival_log_odds(fit)
-        default = math.log(_ODDS)
-    else:
-        scores, suggested = _standard_errors(fit), loo_step(fit, "predict")
-        default = float(norm.isf(_FALSE_ALARM / (2 * suggested.size)))
-    threshold = default if threshold is None else float(threshold)
-    rare = (fit.leverage > _RARE * fit.leverage[subject.present].mean()) | np.isnan(scores)
+    """The table of ``find_label_issues``, from a fit's formula."""
+    fit, rows = subject.fit, (subject.positions, subject.index)
+    rare = fit.leverage > _RARE * fit.leverage[subject.present].mean()
     columns = {
-        "given_label": fit.data.y,
-        "suggested_label": suggested,
-        "score": scores,
-        "verdict": np.select([scores > threshold, rare], [WRONG, RARE], ORDINARY),
         "residual": fit.memorability("residual"),
         "leverage": fit.leverage,
         "loo_unreliable": fit.unreliable,
     }
-    table = by_position(subject.positions, subject.index, columns)
-    table = table.iloc[top_rows(scores, len(scores))].copy()
-    table.attrs["threshold"] = threshold
+    return _table(rows, fit.data.y, judge_fit(fit), threshold, rare, columns)
+
+
+def _table(
+    rows: tuple[Array, Any],
+    given: Array,
+    judgement: Judgement,
+    threshold: float | None,
+    rare: Array | bool,
+    more: dict[str, Array],
+) -> "pd.DataFrame":
+    """The table for ``rows``, which are positions and the index that they point into."""
+    scores, threshold = judgement.scores, judgement.threshold if threshold is None else threshold
+    right = (rare | np.isnan(scores)) & judgement.vouched
+    columns = {
+        "given_label": given,
+        "suggested_label": judgement.suggested,
+        "score": scores,
+        "verdict": np.select([scores > threshold, right], [WRONG, RARE], ORDINARY),
+    }
+    table = by_position(*rows, columns | more).iloc[top_rows(scores, len(scores))].copy()
+    table.attrs["threshold"] = float(threshold)
     return table
-
-
-def _loo_variance(fit: Fit) -> Tensor:
-    unseen = fit.unseen_variance(fit.rows)
-    return fit.scores.loo_variance() + torch.as_tensor(unseen, device=CPU)
-
-
-def _rival_log_odds(fit: Fit) -> tuple[Array, Array]:
-    """The log-odds, averaged over their uncertainty by MacKay's rule; and the likeliest label."""
-    logits, codes = to_numpy(fit.likelihood.logits(fit.scores.loo_latent)), fit.data.codes
-    each = np.eye(logits.shape[1])
-    rivals = np.where(each[codes] > 0, -np.inf, logits).argmax(1)
-    contrast = each[rivals] - each[codes]
-    variance = to_numpy(_loo_variance(fit))
-    along = contrast[:, -variance.shape[1] :]  # two classes have one latent, the second's logit
-    spread = np.einsum("nb,nbc,nc->n", along, variance, along).clip(min=0)
-    scores = (contrast * logits).sum(1) / np.sqrt(1 + math.pi * spread / 8)
-    return scores, np.asarray(fit.data.classes)[np.where(scores > 0, rivals, np.asarray(codes))]
-
-
-def _standard_errors(fit: Fit) -> Array:
-    """Each row's largest leave-one-out deviance residual, in units of its spread."""
-    likelihood, latent = fit.likelihood, fit.scores.loo_latent
-    target = to_tensor(fit.data.target, CPU)
-    precision = likelihood.curvature(latent).diagonal(dim1=1, dim2=2)
-    counts = not likelihood.quadratic
-    deviance = likelihood.deviance(latent, target)[:, None] if counts else None
-    squares = precision * (target - latent) ** 2 if deviance is None else deviance.clamp(min=0)
-    variance = _loo_variance(fit).diagonal(dim1=1, dim2=2).clamp(min=0)
-    weight = fit.weight
-    present = weight > 0
-    # Gaussian weights divide the noise, and each row is judged as one of the mean weight.
-    typical = 1.0 if counts else float(weight[present].mean())
-    errors = to_numpy((squares / (1 + typical * precision * variance)).sqrt())
-    if np.isnan(errors[present]).all():
-        return np.full(len(errors), np.nan)
-    # Small counts have a median error near 0, and yet they are as noisy as Poisson says.
-    least = 1.0 if counts else _ROUNDING * to_numpy(precision.sqrt() * target.abs())[present].max(0)
-    spread = np.maximum(np.nanmedian(errors[present], axis=0) / norm.ppf(0.75), least)
-    return np.asarray((errors / np.where(spread > 0, spread, 1)).max(1))

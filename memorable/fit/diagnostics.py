@@ -6,11 +6,13 @@ of R's ``cooks.distance``, ``rstandard`` and ``rstudent``.
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from memorable.devices import CPU, Array, as_output, to_tensor
+from memorable.devices import CPU, Array, as_output, to_numpy, to_tensor
 from memorable.fit.fit import Fit
+from memorable.fit.rounding import rounding_error
 from memorable.memory import require_memory
 
 if TYPE_CHECKING:
@@ -47,20 +49,31 @@ def as_table(columns: dict[str, Array], index: Any) -> "pd.DataFrame":
     return pd.DataFrame(table, index=index)
 
 
+def _is_exact(fit: Fit) -> Tensor:
+    """``(C,)``: where the noise is estimated from errors that are only rounding."""
+    likelihood, present = fit.likelihood, fit.weight > 0
+    if not likelihood.free_dispersion:
+        return torch.tensor(False, device=CPU)
+    target = fit.data.target[present]
+    perfect = to_numpy(likelihood.link(to_tensor(target, CPU)))
+    gap = abs(perfect - to_numpy(fit.scores.linearization.latent)[present])
+    return to_tensor(np.sqrt((gap**2).mean(0)) <= rounding_error(likelihood, target), CPU, None)
+
+
 def _classical_columns(fit: Fit) -> dict[str, Tensor]:
     """The columns that apply, each ``(n,)`` or ``(n, n_targets)``."""
     scores, target = fit.scores, fit.data.target
     noise, noise_without = fit.dispersion(), fit.dispersion_without()
     latent, residual = scores.linearization.latent, scores.linearization.residual
+    exact = _is_exact(fit)
     n_parameters = scores.leverage.sum() * scores.steps.shape[2]
-    columns = {
-        "cooks_distance": (scores.steps.flatten(1) * scores.shift / noise).sum(1) / n_parameters
-    }
+    moved = scores.steps.flatten(1) * scores.shift / torch.where(exact, torch.inf, noise)
+    columns = {"cooks_distance": moved.sum(1) / n_parameters}
     if scores.steps.shape[1] > 1:
         return columns
     deviance = fit.likelihood.deviance(latent[..., None], to_tensor(target, CPU)[..., None])
     deviance = scores.weight[:, None] * deviance.clamp(min=0)
-    sign, slack = residual.sign(), 1 - scores.leverage[:, None]
+    sign, slack = torch.where(exact, torch.nan, residual.sign()), 1 - scores.leverage[:, None]
     slack = torch.where(scores.undefined[:, None], torch.nan, slack)
     fall = deviance + scores.pull(slice(None)).flatten(1) * scores.shift
     columns["standardized_residual"] = sign * (deviance / (noise * slack)).sqrt()

@@ -152,6 +152,10 @@ class Fit(ABC):
         """The latent whose plain link is the prediction. Override to integrate over the latent."""
         return latent
 
+    def learned_features(self) -> Tensor | None:
+        """The training rows ``(n, width)`` as the model has learned to see them, if it does."""
+        return None
+
     def dispersion(self) -> Tensor:
         """The estimated factor ``(C,)`` on the noise variance, and so on every other variance."""
         return self.scores.weight.new_ones(1)

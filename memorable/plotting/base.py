@@ -16,6 +16,8 @@ BLUE, ORANGE, GREEN, RED, PINK, SKY = (
 GREY = "#808080"
 _COLOURS = (BLUE, ORANGE, GREEN, PINK, RED, SKY, "#000000")
 _MARKERS = "os^Dv<P>Xph"
+#: For any text that holds a user's words: matplotlib would read ``$5_$10`` as a formula.
+PLAIN = {"parse_math": False, "usetex": False}
 
 
 def require(module: str = "pyplot") -> Any:
@@ -35,6 +37,13 @@ def style(position: int) -> dict[str, Any]:
         "color": _COLOURS[position % len(_COLOURS)],
         "marker": _MARKERS[position % len(_MARKERS)],
     }
+
+
+def draw_legend(ax: Any, handles: Any, labels: Any, **look: Any) -> None:
+    """A legend whose labels stay as they are, even with dollars or a leading underscore."""
+    legend = ax.legend(list(handles), ["label"] * len(labels), **look)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=str(label), **PLAIN)
 
 
 class Display:

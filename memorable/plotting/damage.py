@@ -2,8 +2,10 @@
 
 from typing import Any, Self
 
+from sklearn.metrics import get_scorer_names
+
 from memorable.applications.damage import memory_damage
-from memorable.plotting.base import GREY, Display, require, style
+from memorable.plotting.base import GREY, PLAIN, Display, draw_legend, require, style
 
 
 class DamageDisplay(Display):
@@ -91,8 +93,12 @@ class DamageDisplay(Display):
             if spread.notna().any():
                 band = mean - spread, mean + spread
                 ax.fill_between(mean.index, *band, color=look["color"], alpha=0.2, lw=0)
-        scoring = self.table.attrs.get("scoring", "score").replace("_", " ").replace("r2", "R²")
-        ax.set(xlabel="training rows removed", ylabel=f"test {scoring}")
+        scoring = self.table.attrs.get("scoring", "score")
+        if scoring in get_scorer_names():
+            scoring = scoring.replace("_", " ").replace("r2", "R²")
+        ax.set_xlabel("training rows removed")
+        ax.set_ylabel(f"test {scoring}", **PLAIN)
         ax.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
-        ax.legend(fontsize="small")
+        drawn = self.lines_.values()
+        draw_legend(ax, drawn, [line.get_label() for line in drawn], fontsize="small")
         return self

@@ -7,7 +7,7 @@ import numpy as np
 
 from memorable.applications.explain import explain_prediction
 from memorable.estimators.unwrap import unwrap
-from memorable.plotting.base import BLUE, RED, Display, require
+from memorable.plotting.base import BLUE, PLAIN, RED, Display, require
 from memorable.plotting.tiles import as_images, draw_tiles, training_images
 from memorable.rows import count_rows
 
@@ -124,7 +124,7 @@ class ExplanationDisplay(Display):
             self._draw_bars(ax)
         else:
             self._draw_images(ax, cmap)
-        self.ax_.set_xlabel(f"effect on the {output}: with the row minus without it")
+        self.ax_.set_xlabel(f"effect on the {output}: with the row minus without it", **PLAIN)
         return self
 
     def _labels(self) -> list[str]:
@@ -142,7 +142,8 @@ class ExplanationDisplay(Display):
         bars = ax.barh(place, effect, xerr=errors, color=[_SIDES[each] for each in side])
         self.artists_ = list(bars)
         names = zip(table.index, self._labels(), strict=True)
-        ax.set_yticks(place, [f"row {row}, {label}".rstrip(", ") for row, label in names])
+        ticks = [f"row {row}, {label}" if label else f"row {row}" for row, label in names]
+        ax.set_yticks(place, ticks, **PLAIN)
         ax.set_ylim(len(table) - 0.4, -0.6)
         ax.axvline(0, color="black", lw=0.8)
         for bar in np.array(self.artists_)[side == "opposes"]:
@@ -166,7 +167,7 @@ class ExplanationDisplay(Display):
         effects = zip(self._labels(), self.table["effect"], strict=True)
         captions = [f"{label}\n{effect:+.2g}".strip() for label, effect in effects]
         for (x, y), caption in zip(centres, [*captions, "query"], strict=False):
-            ax.text(x, y + 0.53, caption, ha="center", va="top", size="small")
+            ax.text(x, y + 0.53, caption, ha="center", va="top", size="small", **PLAIN)
         for line, (name, colour) in enumerate(_SIDES.items()):
             ax.text(-0.6, _LINE * line, name, color=colour, rotation=90, ha="right", va="center")
         ax.set(xlim=(left, right), ylim=(_LINE + 1, -0.5), xticks=[], yticks=[])

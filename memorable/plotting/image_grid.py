@@ -6,7 +6,7 @@ import numpy as np
 
 from memorable.devices import Array
 from memorable.estimators.unwrap import unwrap
-from memorable.plotting.base import Display, require
+from memorable.plotting.base import PLAIN, Display, require
 from memorable.plotting.tiles import draw_tiles, training_images
 from memorable.ranking import top_rows
 from memorable.validation import check_number
@@ -146,7 +146,7 @@ class ImageGridDisplay(Display):
         ax.set_xticks([(k - 1) / 2, last - (k - 1) / 2], ["most memorable", "least memorable"])
         ax.xaxis.set_ticks_position("top")
         if self.class_names is not None:
-            ax.set_yticks(range(n_lines), [str(name) for name in self.class_names])
+            ax.set_yticks(range(n_lines), [str(name) for name in self.class_names], **PLAIN)
         if self.criterion is not None:
-            ax.set_title(f"By {self.criterion}")
+            ax.set_title(f"By {self.criterion}", **PLAIN)
         return self

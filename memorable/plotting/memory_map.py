@@ -8,7 +8,7 @@ from sklearn.base import is_classifier
 
 from memorable.devices import Array
 from memorable.estimators.unwrap import unwrap
-from memorable.plotting.base import BLUE, Display, require, style
+from memorable.plotting.base import BLUE, PLAIN, Display, draw_legend, require, style
 from memorable.validation import check_number
 
 # Marker areas, in points squared, for a score of 0 and for the highest.
@@ -169,9 +169,11 @@ class MemoryMapDisplay(Display):
             self._draw_regression(ax, sizes, colorbar=legend)
         else:
             self._draw_classes(ax, sizes)
-        ax.set(xlabel=names[0], ylabel=names[1], xlim=self.grid[0][[0, -1]])
+        ax.set_xlabel(names[0], **PLAIN)
+        ax.set_ylabel(names[1], **PLAIN)
+        ax.set_xlim(self.grid[0][[0, -1]])
         if self.criterion is not None:
-            ax.set_title(f"Marker area: {self.criterion}")
+            ax.set_title(f"Marker area: {self.criterion}", **PLAIN)
         if legend:
             self._draw_key(ax, highest)
         return self
@@ -215,7 +217,8 @@ class MemoryMapDisplay(Display):
             look = {"ms": (_SMALLEST + (_LARGEST - _SMALLEST) * share) ** 0.5, "mfc": "none"}
             label = f"{share * highest:.2g}"
             keys.append(line([], [], ls="", marker="o", color="black", label=label, **look))
-        ax.legend(handles=keys, fontsize="small", labelspacing=0.9, borderpad=0.8)
+        labels = [key.get_label() for key in keys]
+        draw_legend(ax, keys, labels, fontsize="small", labelspacing=0.9, borderpad=0.8)
 
 
 def _as_points(X: Any) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from memorable.applications.label_issues import ORDINARY, RARE, WRONG, rank_labels
 from memorable.devices import Array
 from memorable.estimators.unwrap import unwrap
-from memorable.plotting.base import BLUE, GREY, RED, Display, require
+from memorable.plotting.base import BLUE, GREY, PLAIN, RED, Display, require
 from memorable.ranking import top_rows
 from memorable.validation import check_number
 
@@ -108,12 +108,15 @@ class ResidualLeverageDisplay(Display):
             for name, look in _LOOKS.items()
             if (own := np.asarray(self.verdict) == name).any()
         }
+        names = list(range(len(points)) if self.names is None else self.names)
         named: list[int] = []
         for row in np.r_[top_rows(points[:, 1], n_labels), top_rows(points[:, 0], n_labels)]:
             if (abs(points[named] - points[row]) > np.ptp(points, axis=0) * _APART).any(1).all():
                 named.append(row)
-                name = str(row if self.names is None else self.names[row])
-                ax.annotate(name, points[row], (4, 4), textcoords="offset points", size="small")
+                name = str(names[row])
+                ax.annotate(
+                    name, points[row], (4, 4), textcoords="offset points", size="small", **PLAIN
+                )
         ax.set(xlabel="leverage", ylabel="size of the residual")
         ax.margins(0.08)
         ax.legend()

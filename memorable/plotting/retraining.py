@@ -12,7 +12,7 @@ from memorable.datamodel import LocalDatamodel
 from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.estimators.unwrap import Subject, unwrap
 from memorable.fit.outputs import QueryOutput, resolve_output
-from memorable.plotting.base import BLUE, Display, require
+from memorable.plotting.base import BLUE, PLAIN, Display, require
 from memorable.ranking import top_rows
 from memorable.validation import check_number
 
@@ -131,7 +131,9 @@ class RetrainingDisplay(Display):
         ax.axline((0, 0), slope=1, color="black", lw=0.8, ls="--", label="perfect prediction")
         ax.update_datalim([[points.min()] * 2, [points.max()] * 2])
         ax.autoscale_view()
-        ax.set(xlabel=f"predicted {self.name}", ylabel=f"retrained {self.name}", aspect="equal")
+        ax.set_xlabel(f"predicted {self.name}", **PLAIN)
+        ax.set_ylabel(f"retrained {self.name}", **PLAIN)
+        ax.set_aspect("equal")
         ax.legend(title=label, loc="upper left")
         return self
 

@@ -9,6 +9,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, f1_score
 
 from memorable import MemorableLogistic, MemorableRidge, UnreliableScoresWarning, find_label_issues
+from memorable.applications.labels.one_fit import moderated
+from memorable.estimators.unwrap import unwrap
 from tests.applications.cases import blobs, each_classifier, each_regressor, gp, line, net
 
 
@@ -48,18 +50,19 @@ def test_least_squares_scores_are_the_standardized_residuals_on_a_robust_scale()
     np.testing.assert_allclose(table.suggested_label, y - fit.resid_press)
 
 
-def test_class_scores_are_the_log_odds_of_a_refit_averaged_over_its_posterior():
+def test_the_logits_that_are_judged_are_a_refits_averaged_over_its_posterior():
     X, y = blobs(spread=2.0, n_rows=60)
-    table = find_label_issues(MemorableLogistic(), X, y)
+    fit = unwrap(MemorableLogistic(), X, y).fit
+    odds = moderated(fit, fit.likelihood.logits(fit.scores.loo_latent).numpy(), y).sum(1)
     design, z = sm.add_constant(X), norm.ppf((np.arange(2000) + 0.5) / 2000)
-    for row, score in zip(table.row[:8], table.score, strict=False):
+    for row in np.argsort(-odds)[:8]:
         others = np.arange(60) != row
         refit = LogisticRegression(solver="newton-cholesky", tol=1e-10).fit(X[others], y[others])
         curvature = refit.predict_proba(X).prod(1) * others
         hessian = design.T * curvature @ design + np.diag([0, 1, 1])
         spread = np.sqrt(design[row] @ np.linalg.solve(hessian, design[row]))
         p = expit(refit.decision_function(X[[row]]) + spread * z).mean()
-        assert expit(score) == pytest.approx(1 - p if y[row] else p, abs=0.01)
+        assert expit(odds[row]) == pytest.approx(1 - p if y[row] else p, abs=0.01)
 
 
 def test_a_rare_row_is_told_from_a_wrong_one():

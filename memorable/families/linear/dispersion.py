@@ -9,6 +9,8 @@ from memorable.posterior.weight_space import WeightSpace
 
 # Fewer residual degrees of freedom than this, for each row, are lost in rounding.
 _LEAST_FREEDOM = 1e-10
+# So is a smaller share of the squares, when one row's fall is taken from them.
+_LEAST_REST = 1e-13
 
 
 def dispersion(fit: Fit) -> Tensor:
@@ -37,7 +39,9 @@ def dispersion_without(fit: Fit, features: Features, penalty: Tensor, weights: T
         )
         fall = steps * (scores.linearization.residual - 2 * along + steps * curved)
         lost = present - scores.weight[:, None] * curved * gain
-    return _ratio(own.sum(0) - fall, present.sum() - scores.leverage.sum() - lost, present)
+    rest = own.sum(0) - fall
+    rest = torch.where(rest <= _LEAST_REST * own.sum(0), 0, rest)
+    return _ratio(rest, present.sum() - scores.leverage.sum() - lost, present)
 
 
 def _squares(fit: Fit) -> tuple[Tensor, Tensor]:

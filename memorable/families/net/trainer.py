@@ -8,6 +8,7 @@ from torch import Tensor
 
 from memorable.codec import stored
 from memorable.devices import Array, move
+from memorable.families.net.features import last_hidden
 from memorable.families.net.laplace import Laplace, Method
 from memorable.families.net.network import Network
 from memorable.families.net.probe import describe_recipe
@@ -85,6 +86,9 @@ class NetFit(Fit):
                 own.copy_(state[name])
         network = replace(self.network, module=module)
         return replace(self, weight=weight, network=network, net=None)
+
+    def learned_features(self) -> Tensor:
+        return last_hidden(move(self.network, self.device), self.rows)
 
     def laplace(self) -> Laplace:
         """The Gauss-Newton matrix at these weights."""

@@ -1,0 +1,165 @@
+"""Wrong labels, against cleanlab on the probabilities of five shuffled folds."""
+
+from functools import partial
+from itertools import product
+
+import numpy as np
+import pandas as pd
+from bench_applications import mlp
+from cleanlab.filter import find_label_issues as cleanlab_issues
+from cleanlab.rank import get_label_quality_scores
+from common import load_adult, load_cifar_features, load_mnist, peak_memory, run, timed
+from joblib import parallel_config
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import average_precision_score
+from sklearn.model_selection import StratifiedKFold, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from threadpoolctl import threadpool_limits
+
+from memorable import MemorableLogistic, find_label_issues
+
+CIFAR_C = 0.003
+
+
+def ours(model, X, y):
+    table = find_label_issues(model, X, y).sort_values("row")
+    return table.score.to_numpy(), (table.verdict == "probably wrong").to_numpy(), {}
+
+
+def cleanlab(model, X, y, *, fold_to_a_thread=False):
+    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    with (
+        parallel_config("threading", n_jobs=-1 if fold_to_a_thread else 1),
+        threadpool_limits(1 if fold_to_a_thread else None),
+    ):
+        p = cross_val_predict(model, X, y, cv=folds, method="predict_proba")
+    margin = -get_label_quality_scores(y, p, method="normalized_margin")
+    return -get_label_quality_scores(y, p), cleanlab_issues(y, p, n_jobs=1), {"margin": margin}
+
+
+def measure(tool, X, y, clean):
+    """One line of figures. The rare classes are those with less than half the mean share."""
+    with peak_memory() as peak:
+        seconds, (scores, flagged, others) = timed(partial(tool, X, y))
+    wrong, counts = y != clean, np.bincount(clean)
+    found, rare = (flagged & wrong).sum(), counts[clean] < counts.mean() / 2
+    line = {"wrong": wrong.sum(), "found": found, "clean flagged": (flagged & ~wrong).sum()}
+    line["of them rare"] = (flagged & ~wrong & rare).sum()
+    if wrong.any():
+        line["precision"], line["recall"] = found / max(flagged.sum(), 1), found / wrong.sum()
+        line["F1"] = 2 * found / (flagged.sum() + wrong.sum())
+        for name, each in ({"": scores} | others).items():
+            line[f"AP {name}".strip()] = average_precision_score(wrong, each)
+    return line | {"seconds": seconds, "GB": peak.total}
+
+
+def compare(title, our_tool, their_tool, problems):
+    """Print the mean over ``problems``, each ``(X, y, clean)``."""
+    lines = [
+        {"tool": name} | measure(tool, *problem)
+        for problem in problems
+        for name, tool in (("memorable", our_tool), ("cleanlab", their_tool))
+    ]
+    table = pd.DataFrame(lines).groupby("tool", sort=False).mean()
+    print(title, table.round(4).to_string(index_names=False), sep="\n", flush=True)
+
+
+def flip(clean, share, seed):
+    """Give this share of the rows another label, at random."""
+    rng, size = np.random.default_rng(seed), clean.max() + 1
+    return (clean + (rng.random(len(clean)) < share) * rng.integers(1, size, len(clean))) % size
+
+
+def _cifar(args, keep, settings):
+    X, labels = load_cifar_features(args.data)[0], np.load(args.data / "cifar10n_labels.npz")
+    clean = labels["clean_label"].astype(int)
+    rows = keep(clean)
+    for name, setting in product(args.labels, settings):
+        tuned = setting == "tuned"
+        params = {"hessian": "classwise", "tol": 1e-3} if tuned else {}
+        compare(
+            f"{name}, {setting}, {rows.sum():,} rows",
+            partial(ours, MemorableLogistic(C=CIFAR_C, device=args.device, **params)),
+            partial(cleanlab, LogisticRegression(C=CIFAR_C, max_iter=1000), fold_to_a_thread=tuned),
+            [(X[rows], labels[name].astype(int)[rows], clean[rows])],
+        )
+
+
+def cifar(args):
+    """The human labels of CIFAR-10N."""
+    _cifar(args, lambda clean: clean >= 0, args.settings)
+
+
+def cifar_imbalanced(args):
+    """The same, with the true classes thinned geometrically from 5,000 rows to 250."""
+    draws = np.random.default_rng(0).random(50_000)
+    _cifar(args, lambda clean: draws < 0.05 ** (clean / 9), ["default"])
+
+
+def adult_imbalanced(args):
+    """10,000 rows of Adult at several shares of high incomes, under a logistic model."""
+    X, clean = load_adult(args.data)[:2]
+
+    def problem(share, noise, seed):
+        rng, n_rare = np.random.default_rng(seed), round(10_000 * share)
+        low, high = (rng.permutation(np.flatnonzero(clean == label)) for label in (0, 1))
+        rows = np.r_[high[:n_rare], low[: 10_000 - n_rare]]
+        y = flip(clean[rows], 0.05 * (noise == "5% of all rows"), seed)
+        if noise == "a tenth of the rare class swapped":
+            y[: n_rare // 10], y[-(n_rare // 10) :] = 0, 1
+        return X[rows], y, clean[rows]
+
+    noises = "none", "a tenth of the rare class swapped", "5% of all rows"
+    for share, noise in product([0.01, 0.05, 0.2, 0.5], noises):
+        compare(
+            f"share {share:.0%}, wrong labels: {noise}",
+            partial(ours, MemorableLogistic(device=args.device)),
+            partial(cleanlab, LogisticRegression(solver="newton-cholesky")),
+            (problem(share, noise, seed) for seed in args.seeds),
+        )
+
+
+def adult_boosting(args):
+    """All of Adult's training rows, a tenth flipped, under boosted trees."""
+    X = pd.read_csv(args.data / "tabular/adult_train.csv")
+    clean = X.pop("income").str.contains(">").to_numpy(int)
+    X = X.astype(dict.fromkeys(X.select_dtypes(exclude="number").columns, "category"))
+    model = HistGradientBoostingClassifier(random_state=0)
+    problems = ((X, flip(clean, 0.1, seed), clean) for seed in args.seeds)
+    compare("10% flipped", partial(ours, model), partial(cleanlab, model), problems)
+
+
+def banking(args):
+    """banking77, a tenth flipped, under a text Pipeline: unfitted, and then fitted beforehand."""
+    frame = pd.read_csv(args.data / "text/banking77_train.csv")
+    X, clean = frame.text, pd.factorize(frame.category, sort=True)[0]
+    for C in args.C:
+        model = make_pipeline(TfidfVectorizer(), LogisticRegression(C=C, max_iter=1000))
+        problems = ((X, flip(clean, 0.1, seed), clean) for seed in args.seeds)
+        compare(f"C={C}", partial(ours, model), partial(cleanlab, model), problems)
+
+
+def mnist_test_errors(args):
+    """Where the confirmed errors of the test set rank, under one network fitted on all of MNIST."""
+    X, y, X_test, y_test = load_mnist(args.data)
+    votes = pd.read_csv(args.data / "mnist_test_label_errors.csv")
+    confirmed = votes.test_index[votes.is_error == 1]
+    table = find_label_issues(mlp(args, 20), np.r_[X, X_test], np.r_[y, y_test])
+    table = table[table.row >= len(X)]
+    ranks = 1 + np.flatnonzero(np.isin(table.row - len(X), confirmed))
+    print(f"ranks among {len(table):,}: {ranks.tolist()}")
+    print(f"probably wrong: {(table.verdict == 'probably wrong').sum()}")
+
+
+def add_arguments(parser):
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--labels", nargs="+", default=["aggre_label", "worse_label"])
+    parser.add_argument("--settings", nargs="+", default=["default", "tuned"])
+    parser.add_argument("--C", type=float, nargs="+", default=[1, 10])
+
+
+if __name__ == "__main__":
+    cases = [cifar, cifar_imbalanced, adult_imbalanced, adult_boosting, banking, mnist_test_errors]
+    run(cases, __doc__, add_arguments)

@@ -1,0 +1,1 @@
+"""The parts of ``find_label_issues``: held-out predictions, and the scores made of them."""

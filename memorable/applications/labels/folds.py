@@ -1,0 +1,200 @@
+"""Judging rows for a model with no formula: by refits over folds, or by given probabilities."""
+
+import warnings
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any, TypeAlias
+
+import numpy as np
+from sklearn.base import is_classifier, is_regressor
+from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import KFold, StratifiedKFold, check_cv
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing, check_array, column_or_1d, get_tags, indexable
+from sklearn.utils.multiclass import check_classification_targets
+from tqdm.auto import tqdm
+
+from memorable.applications.labels.classes import as_logits, judge_labels
+from memorable.applications.labels.judgement import Judgement
+from memorable.applications.labels.targets import judge_targets, spread, standard_errors
+from memorable.devices import Array
+from memorable.estimators.clones import fit_clone
+from memorable.estimators.pipelines import inside, is_search, take_apart
+from memorable.exceptions import UnreliableScoresWarning, name_rows
+from memorable.likelihoods import Gaussian, Likelihood, Poisson, Tweedie
+from memorable.rows import row_index
+from memorable.validation import (
+    check_no_missing_targets,
+    check_number,
+    check_targets,
+    encode_labels,
+)
+
+# Probabilities may have been rounded, or kept in half precision.
+_SUM_TOLERANCE = 0.05
+# A predicted count or cost is taken to be at least this share of the mean target.
+_LEAST_MEAN = 1e-3
+
+#: For each fold: a clone fitted on the others, and the fold's positions and rows.
+Refits: TypeAlias = Iterator[tuple[Any, Array, Any]]
+
+
+def judge_by_folds(
+    estimator: Any, X: Any, y: Any, cv: Any, weight: Array | None = None
+) -> tuple[Array, Judgement]:
+    """The labels or targets, and their scores under clones that did not see them."""
+    model = take_apart(estimator)[1]
+    known = hasattr(model, "__sklearn_tags__") and not isinstance(model, type)
+    if not (known and (is_classifier(model) or is_regressor(model))):
+        raise ValueError(f"estimator must be a classifier or a regressor; got {model!r}.")
+    if X is None or y is None:
+        raise ValueError("This model is judged by refitting it over folds, so pass X and y.")
+    given = check_targets(y) if is_regressor(model) else _check_labels(y)
+    refits = _refits(_to_retrain(estimator), X, given, weight, cv)
+    weight = np.ones(len(given)) if weight is None else weight
+    if is_regressor(model):
+        return _targets(refits, given, weight, _likelihood(model))
+    classes, codes = np.unique(given, return_inverse=True)
+    logits, unseen = np.empty((len(codes), len(classes))), np.zeros(len(codes), bool)
+    for fitted, rows, X_rows in refits:
+        seen, found = encode_labels(fitted.classes_, classes), _logits(fitted, X_rows)
+        logits[rows] = found.min()
+        logits[np.ix_(rows, seen)], unseen[rows] = found, ~np.isin(codes[rows], seen)
+    if unseen.any():
+        logits[unseen] = np.nan
+        warnings.warn(
+            f"No row in the other folds has the label of {name_rows(unseen)}, so the score is NaN.",
+            UnreliableScoresWarning,
+            stacklevel=4,
+        )
+    return given, judge_labels(logits, codes, classes, weight > 0)
+
+
+def _targets(
+    refits: Refits, given: Array, weight: Array, likelihood: Likelihood
+) -> tuple[Array, Judgement]:
+    target = given.reshape(len(given), -1)
+    predicted = np.empty(target.shape)
+    for fitted, rows, X_rows in refits:
+        predicted[rows] = _finite(fitted.predict(X_rows)).reshape(len(rows), -1)
+    latent = predicted
+    if not likelihood.quadratic:
+        latent = np.log(np.maximum(predicted, _LEAST_MEAN * target.mean(0)))
+    errors, least = standard_errors(likelihood, latent, target, weight)
+    spreads = spread(errors, least, target, weight > 0)
+    shape = (-1,) if target.shape[1] == 1 else target.shape
+    return given.reshape(shape), judge_targets(errors, spreads, predicted.reshape(shape))
+
+
+def _likelihood(regressor: Any) -> Likelihood:
+    """The noise that its loss stands for: that of counts and costs grows with their size."""
+    params = regressor.get_params()
+    for name in ("loss", "criterion", "objective"):  # XGBoost's are like "count:poisson"
+        loss = str(params.get(name)).rpartition(":")[2]
+        if loss == "poisson":
+            return Poisson()
+        if loss in ("gamma", "tweedie"):
+            return Tweedie(2.0 if loss == "gamma" else params.get("tweedie_variance_power") or 1.5)
+    return Gaussian()
+
+
+def judge_probabilities(probabilities: Any, y: Any, classes: Any) -> tuple[Array, Judgement]:
+    """The labels, and their scores. ``classes`` names the columns, if a fitted model is at hand."""
+    if y is None:
+        raise ValueError("pred_probs needs y, the labels to judge.")
+    given, index, own = _check_labels(y), row_index(y), row_index(probabilities)
+    values = check_array(probabilities, dtype=np.float64, input_name="pred_probs")
+    if len(values) != len(given):
+        raise ValueError(f"pred_probs has {len(values):,} rows, and y has {len(given):,}.")
+    if index is not None and own is not None and not own.equals(index):
+        if own.is_unique and index.is_unique and index.isin(own).all():
+            values = values[own.get_indexer(index)]
+        elif not np.array_equal(own, np.arange(len(own))):
+            raise ValueError("pred_probs and y have different indexes, so rows cannot be matched.")
+    improper = (values < 0).any(1) | (abs(values.sum(1) - 1) > _SUM_TOLERANCE)
+    if improper.any():
+        raise ValueError(
+            "pred_probs must have a column for each class, and rows that are not negative and sum "
+            f"to 1; that fails for {name_rows(improper)}."
+        )
+    classes = _columns(probabilities, values.shape[1], np.unique(given), classes)
+    codes = encode_labels(given, classes)
+    return given, judge_labels(as_logits(values), codes, classes, np.ones(len(codes), bool))
+
+
+def _columns(probabilities: Any, size: int, labels: Array, classes: Any) -> Array:
+    """The class of each column of the probabilities."""
+    names = list(getattr(probabilities, "columns", []))
+    if set(labels.tolist()) <= set(names):
+        return np.asarray(names)
+    classes = labels if classes is None else np.asarray(classes)
+    if len(classes) == size:
+        return np.asarray(classes)
+    if labels.dtype.kind in "iu" and labels[0] >= 0 and labels[-1] < size:
+        return np.arange(size)
+    raise ValueError(
+        f"pred_probs has {size} columns for {len(classes)} classes. Give a DataFrame whose columns "
+        "are the labels."
+    )
+
+
+def _check_labels(y: Any) -> Array:
+    check_no_missing_targets(y)
+    labels: Array = column_or_1d(y)
+    check_classification_targets(labels)
+    if len(np.unique(labels)) < 2:
+        raise ValueError("y holds one class only, so no label can be contradicted.")
+    return labels
+
+
+def _to_retrain(estimator: Any) -> Any:
+    """The estimator with a search settled, and its last step thawed: a clone must learn afresh."""
+    if isinstance(estimator, Pipeline):
+        (name, last), params = estimator.steps[-1], estimator.get_params(deep=False)
+        steps = [*estimator.steps[:-1], (name, _to_retrain(last))]
+        return type(estimator)(**params | {"steps": steps})
+    unsettled = is_search(estimator) and not hasattr(estimator, "best_estimator_")
+    if not unsettled and inside(estimator) is not None:
+        return _to_retrain(inside(estimator))
+    parts = estimator.get_params().values() if hasattr(estimator, "get_params") else []
+    if any(isinstance(p, FrozenEstimator) and hasattr(p, "predict") for p in parts):
+        raise ValueError(
+            f"{type(estimator).__name__} holds a FrozenEstimator, which cannot be refitted without "
+            "the rows to judge. Unfreeze it, or pass pred_probs."
+        )
+    return estimator
+
+
+def _refits(estimator: Any, X: Any, y: Array, weight: Array | None, cv: Any) -> Refits:
+    X, y = indexable(X, y)
+    if isinstance(cv, Integral):
+        check_number("cv", cv, at_least=2, at_most=len(y), integer=True)
+        splitter = StratifiedKFold if is_classifier(estimator) else KFold
+        cv = splitter(int(cv), shuffle=True, random_state=0)
+    folds = list(check_cv(cv, y, classifier=is_classifier(estimator)).split(X, y))
+    held_out = np.sort(np.concatenate([test for _, test in folds]))
+    if not np.array_equal(held_out, np.arange(len(y))) or any(np.isin(*f).any() for f in folds):
+        raise ValueError("cv must hold out every row exactly once, as KFold does.")
+    for train, test in tqdm(folds, desc="Refitting", unit="fold", delay=2, leave=False):
+        train = train if weight is None else train[weight[train] > 0]
+        own = None if weight is None or (weight[train] == 1).all() else weight[train]
+        columns = _safe_indexing(X, train, axis=1) if get_tags(estimator).input_tags.pairwise else X
+        rows = _safe_indexing(columns, train)
+        model = fit_clone(estimator, rows, y[train], own, 0, keep_seeds=True)
+        yield model, test, _safe_indexing(columns, test)
+
+
+def _logits(model: Any, X: Any) -> Array:
+    """A value for each of the model's classes, higher for a likelier one, on any scale."""
+    if hasattr(model, "predict_proba"):
+        return as_logits(_finite(model.predict_proba(X)))
+    by_pairs = any(isinstance(v, str) and v == "ovo" for v in model.get_params().values())
+    if hasattr(model, "decision_function") and not (by_pairs and len(model.classes_) > 2):
+        values = _finite(model.decision_function(X))
+        return np.c_[-values, values] / 2 if values.ndim == 1 else values
+    return as_logits(np.ravel(model.predict(X))[:, None] == model.classes_)
+
+
+def _finite(predictions: Any) -> Array:
+    name = "the estimator's predictions"
+    return np.asarray(check_array(predictions, dtype=np.float64, ensure_2d=False, input_name=name))

@@ -1,0 +1,129 @@
+"""Judging rows by the leave-one-out formula, and what to do where it fails.
+
+One Newton step cannot undo a label that the fit has memorised: the row's residual is near 0, and so
+is the step. A convex model is then refitted without such rows. A network is too costly to retrain
+unasked, and may have been trained elsewhere, so its rows are compared with their neighbours.
+"""
+
+import math
+import warnings
+from dataclasses import replace
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from memorable.applications.labels.classes import judge_labels
+from memorable.applications.labels.judgement import Judgement
+from memorable.applications.labels.neighbours import judge_by_votes, nearest
+from memorable.applications.labels.targets import (
+    MEDIAN_ERROR,
+    judge_targets,
+    spread,
+    standard_errors,
+)
+from memorable.devices import Array, to_numpy
+from memorable.exceptions import UnreliableScoresWarning
+from memorable.fit import Fit
+from memorable.fit.removal import loo_step
+
+_REFITS = 5
+# A refitted row is not called right once another class is three times as likely.
+_DOUBT = math.log(3)
+# Below these log-odds, a label that its neighbours contradict is no sign of memorising.
+_SLIGHT = -3.0
+# A network's errors are mostly its own once they are this many times the likelihood's noise.
+_MISFIT = 2
+# A network has memorised once it fits this share of the labels that their neighbours contradict,
+# or, for a regressor, once this share of its steps is unreliable.
+_MEMORISED = 0.5
+_OR_FOLDS = ", or pass pred_probs from networks retrained over folds"
+
+
+def judge_fit(fit: Fit) -> Judgement:
+    """Score every training row."""
+    fit.warn_if_undefined()
+    codes, classes = fit.data.codes, fit.data.classes
+    return _targets(fit) if codes is None or classes is None else _labels(fit, codes, classes)
+
+
+def _labels(fit: Fit, codes: Array, classes: Array) -> Judgement:
+    present = fit.weight > 0
+    logits = to_numpy(fit.likelihood.logits(fit.scores.loo_latent)).copy()
+    fitted = to_numpy(fit.likelihood.logits(fit.scores.linearization.latent)).argmax(1) == codes
+    # A fit that holds more rows by their own pull than it gets wrong may hide wrong labels.
+    held = present & fitted & fit.unreliable & np.isfinite(logits).all(1)
+    vouched: Array | bool = True
+    if held.sum() >= (present & ~fitted).sum():
+        features = fit.learned_features()
+        if features is not None:
+            judgement = judge_by_votes(to_numpy(features), codes, classes, present)
+            doubted = present & (judgement.scores > judgement.threshold)
+            learned, vouched = judgement.scores[doubted & fitted], ~doubted
+            if len(learned) >= _MEMORISED * doubted.sum() and (learned > _SLIGHT).any():
+                return _from_neighbours(judgement, "labels", _OR_FOLDS)
+        elif held.any():
+            logits[held] = _refit_without(fit, np.flatnonzero(held), codes)
+            vouched = ~held | (logits.max(1) - logits[np.arange(len(codes)), codes] < _DOUBT)
+    judgement = judge_labels(moderated(fit, logits, codes), codes, classes, present)
+    return replace(judgement, vouched=vouched)
+
+
+def _refit_without(fit: Fit, rows: Array, codes: Array) -> Array:
+    """These rows' logits from a few refits, each without an even share of every class's rows."""
+    order, logits = np.argsort(codes[rows], kind="stable"), []
+    parts = [order[start::_REFITS] for start in range(min(_REFITS, len(rows)))]
+    for part in tqdm(parts, desc="Refitting", unit="fit", delay=2, leave=False):
+        latent = fit.without(rows[part]).latent(fit.rows[rows[part]])
+        logits.append(to_numpy(fit.likelihood.logits(latent)))
+    return np.asarray(np.concatenate(logits)[np.argsort(np.concatenate(parts))])
+
+
+def moderated(fit: Fit, logits: Array, codes: Array) -> Array:
+    """Each class's log-odds against the label, averaged over their variance by MacKay's rule."""
+    variance, rows = to_numpy(fit.loo_variance()), np.arange(len(codes))
+    if variance.shape[1] == 1:  # two classes have one latent, which is that difference
+        apart = variance[:, 0]
+    else:
+        each = np.einsum("ncc->nc", variance)
+        apart = each + each[rows, codes, None] - 2 * variance[rows, codes]
+    odds = logits - logits[rows, codes, None]
+    return np.asarray(odds / np.sqrt(1 + math.pi * apart.clip(min=0) / 8))
+
+
+def _targets(fit: Fit) -> Judgement:
+    target, weight, present = fit.data.target, fit.weight, fit.weight > 0
+    latent = to_numpy(fit.scores.linearization.latent)
+    own, least = standard_errors(fit.likelihood, latent, target, weight)
+    misfit = (np.median(abs(own[present]), axis=0) > _MISFIT * MEDIAN_ERROR).any()
+    memorised = fit.unreliable[present].mean() > _MEMORISED
+    features = fit.learned_features() if misfit or memorised else None
+    if features is None or present.sum() < 2:
+        variance = np.einsum("ncc->nc", to_numpy(fit.loo_variance())).clip(min=0)
+        latent = to_numpy(fit.scores.loo_latent)
+        errors, least = standard_errors(fit.likelihood, latent, target, weight, variance)
+        spreads = spread(errors, least, target, present)
+        return judge_targets(errors, spreads, loo_step(fit, "predict"))
+    neighbours = nearest(to_numpy(features), present, None)
+    if misfit:
+        # The formula takes the network to follow each row to within the noise, and it does not, as
+        # with large counts. What it leaves is smooth, so a row must stand out from its neighbours.
+        local = np.median(abs(own[neighbours]), axis=1) / MEDIAN_ERROR
+        spreads = np.maximum(spread(own, least, target, present), local)
+        return judge_targets(own, spreads, fit.predict(fit.rows, "predict"))
+    latent = np.median(latent[neighbours], axis=1)
+    errors, least = standard_errors(fit.likelihood, latent, target, weight)
+    predicted = np.median(fit.data.y[neighbours], axis=1)
+    judgement = judge_targets(errors, spread(errors, least, target, present), predicted)
+    return _from_neighbours(judgement, "targets")
+
+
+def _from_neighbours(judgement: Judgement, what: str, other_remedy: str = "") -> Judgement:
+    warnings.warn(
+        f"The network has memorised its {what}, so one fit cannot tell a wrong row from a rare "
+        "one. Each row was judged by its neighbours in the last hidden layer, and none is called "
+        f"rare but right. Retrain it with a stronger prior_precision or fewer epochs"
+        f"{other_remedy}.",
+        UnreliableScoresWarning,
+        stacklevel=7,
+    )
+    return replace(judgement, vouched=False)
