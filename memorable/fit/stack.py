@@ -15,6 +15,9 @@ from memorable.rows import Rows
 if TYPE_CHECKING:
     from memorable.fit.fit import Fit
 
+#: A stack asks which models have converged once in this many steps, as it must wait for the answer.
+CHECK_EVERY = 3
+
 
 @dataclass(frozen=True)
 class StackPlan:

@@ -1,6 +1,6 @@
 """A linear model at many sample weights at once, from one nearby fit and its one factor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,8 +13,10 @@ from memorable.families.linear.design import squared_lengths
 from memorable.families.linear.newton import Optimum
 from memorable.families.linear.objective import Objective
 from memorable.fit import Fit, Stack, StackPlan
-from memorable.memory import chunks
+from memorable.fit.stack import CHECK_EVERY
+from memorable.memory import chunks, fits_in_memory
 from memorable.posterior.features import Features
+from memorable.posterior.sparse_features import SparseFeatures
 from memorable.posterior.weight_space import WeightSpace
 from memorable.rows import Matrix
 
@@ -25,6 +27,9 @@ _STACK_ACCURACY = 2e-4
 _PROVEN_ERROR = 0.1
 # Up to this many weights, subsets that the shared factor cannot solve get Hessians of their own.
 _NEWTON_WEIGHTS, _NEWTON_STEPS = 128, 120
+# The most steps in float32, and how far short of the goal they stop: the step that follows in
+# float64, which alone may declare a subset solved, does the rest.
+_ROUGH_STEPS, _ROUGH_DECREMENT = 30, 8.0
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class Queries:
     features: Features
     largest_decrement: float
     largest_gradient: float
+    #: The objective in float32, if that can come near this accuracy.
+    rough: Objective | None
 
 
 class Retrainer:
@@ -61,12 +68,38 @@ class Retrainer:
         design = self._objective.design
         variance = self._posterior.variance(X).diagonal(dim1=1, dim2=2).max()
         length = squared_lengths(X, design.mean).max().sqrt()
-        return Queries(
-            X,
-            design(X).resident(),
-            accuracy**2 / max(float(variance), 1e-12),
-            _PROVEN_ERROR * self._objective.delta / max(float(length), 1e-12),
-        )
+        decrement = accuracy**2 / max(float(variance), 1e-12)
+        gradient = _PROVEN_ERROR * self._objective.delta / max(float(length), 1e-12)
+        return Queries(X, design(X).resident(), decrement, gradient, self._rough(decrement))
+
+    def _rough(self, decrement: float) -> Objective | None:
+        """The objective in float32, unless its rounding at the centre nears this decrement."""
+        objective, (n, d) = self._objective, self._objective.features.shape
+        dense = not isinstance(objective.features, SparseFeatures)
+        if not (dense and isinstance(self._posterior, WeightSpace)):
+            return None
+        if not fits_in_memory(24 * n * d, self._device):
+            return None
+        rough, weight = objective.in_float32(), to_tensor(self._centre.weight, self._device)[None]
+        error = rough.gradient(self._start.float(), weight.float())
+        error = error - objective.gradient(self._start, weight)
+        noise = dot(error, objective.preconditioner(self._posterior)(error))
+        return rough if noise <= decrement / 4 else None
+
+    def _approach(self, rough: Objective, scale: Tensor, decrement: float) -> Tensor:
+        """Weights near the optima, found in float32; the centre's where that overflows."""
+        assert isinstance(self._posterior, WeightSpace)
+        posterior = replace(self._posterior, inverse=self._posterior.inverse.float())
+        found = descend(
+            rough,
+            self._start.float().repeat(len(scale), 1, 1),
+            scale.float(),
+            rough.preconditioner(posterior),
+            lambda gradient, direction: -dot(gradient, direction) <= _ROUGH_DECREMENT * decrement,
+            min(self._max_iter, _ROUGH_STEPS),
+            check_every=CHECK_EVERY,
+        )[0]
+        return found.double().where(found.isfinite().all((1, 2), keepdim=True), self._start)
 
     def train(self, weights: Array, queries: Queries) -> Tensor:
         """The latents ``(k, m, C)`` for sample weights ``(k, n)``; NaN where a fit fails."""
@@ -86,6 +119,8 @@ class Retrainer:
         if regular.any():
             rows = to_tensor(np.flatnonzero(regular), self._device, torch.int64)
             scale = to_tensor(weights[regular], self._device)
+            if queries.rough is not None:
+                solved[rows] = self._approach(queries.rough, scale, queries.largest_decrement)
             solved[rows], done, _ = descend(
                 objective,
                 solved[rows],
@@ -94,6 +129,7 @@ class Retrainer:
                 is_done,
                 min(self._max_iter, max(30, self.n_weights // 2)),
                 rescale=not isinstance(self._posterior, WeightSpace),
+                check_every=CHECK_EVERY,
             )
             if self.n_weights <= _NEWTON_WEIGHTS:
                 slow, most = (~done).nonzero()[:, 0], min(self._max_iter, _NEWTON_STEPS)
@@ -121,7 +157,7 @@ class DescentStack(Stack):
         outputs = (n_rows + plan.queries.shape[0]) * n_outputs
         self.bytes_per_model = 8 * (4 * outputs + 50 * retrainer.n_weights)
         on_cpu = plan.device.type == "cpu"
-        self.best_size = int(np.clip(2**25 // self.bytes_per_model, 16, 512)) if on_cpu else 4096
+        self.best_size = int(np.clip(2**26 // self.bytes_per_model, 16, 512)) if on_cpu else 4096
 
     def train(self, masks: Array, seeds: Array) -> Tensor:
         return self._retrainer.train(self._plan.weights(masks), self._queries)

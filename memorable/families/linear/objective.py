@@ -1,7 +1,8 @@
 """The penalised loss of a linear model, and its Hessian in each of three forms."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -40,6 +41,21 @@ class Objective:
         """The prior precision of each feature's weight, ``(d,)``."""
         return self.delta * self.design.norms
 
+    @cached_property
+    def _has_offset(self) -> bool:
+        return bool(self.offset.any())
+
+    def in_float32(self) -> "Objective":
+        """The same at half the precision, for ``latent`` and ``gradient`` alone."""
+        return replace(
+            self,
+            design=replace(self.design, norms=self.design.norms.float()),
+            features=Features.of(self.features.dense().float()),
+            target=self.target.float(),
+            contrasts=self.contrasts.float(),
+            offset=self.offset.float(),
+        )
+
     def constant(self, weight: Tensor) -> tuple[Tensor, float]:
         """A constant latent ``(R,)`` to start from, and the mean expected curvature there."""
         level = self.likelihood.level(self.target, weight).nan_to_num(0, 0, 0)
@@ -52,16 +68,24 @@ class Objective:
         flat = (self.contrasts @ weights).flatten(0, 1)
         latent = (features or self.features).times_transposed(flat)
         latent = latent.reshape(len(weights), len(self.offset), -1).mT
-        return latent + self.offset if self.offset.any() else latent
+        return latent + self.offset if self._has_offset else latent
 
     def evaluate(self, weights: Tensor, sample_weight: Tensor) -> tuple[Tensor, Tensor]:
         """The objective ``(k,)`` and its gradient ``(k, R, d)``."""
         loss, residual = self.likelihood.loss_and_residual(self.latent(weights), self.target)
+        value = (loss * sample_weight).sum(1) + (self.penalty * weights * weights).sum((1, 2)) / 2
+        return value, self._gradient(weights, sample_weight, residual)
+
+    def gradient(self, weights: Tensor, sample_weight: Tensor) -> Tensor:
+        """The gradient alone, which is faster."""
+        residual = self.likelihood.rough_residual(self.latent(weights), self.target)
+        return self._gradient(weights, sample_weight, residual)
+
+    def _gradient(self, weights: Tensor, sample_weight: Tensor, residual: Tensor) -> Tensor:
         weighted = residual.mT.mul_(sample_weight[:, None]).flatten(0, 1)
         pull = self.features.transposed_times(weighted.T).T
-        decay = self.penalty * weights
-        value = (loss * sample_weight).sum(1) + (decay * weights).sum((1, 2)) / 2
-        return value, decay - self.contrasts.T @ pull.reshape(len(weights), len(self.offset), -1)
+        pull = self.contrasts.T @ pull.reshape(len(weights), len(self.offset), -1)
+        return self.penalty * weights - pull
 
     def curvature(self, latent: Tensor) -> Tensor:
         """``(..., n, B, B)``. Least-squares targets share one Hessian, so B is 1 for them."""

@@ -57,6 +57,9 @@ class LinearTrainer(Trainer):
             level = likelihood.level(target, scale) * self.intercept
             moments = accurate_moments(X, scale, target - level, self.delta, self.intercept)
             optimum = solve_directly(moments, self.delta, level)
+        elif near is not None and near.data is self.data and near.can_start(weight):
+            optimum = self._solve_warm(move(near.solution, self.device), weight)
+            self._warn_if_untrusted(optimum)
         else:
             optimum = self.solve_cold(*self.coordinates(weight), scale)
             self._warn_if_untrusted(optimum)
@@ -115,6 +118,13 @@ class LinearTrainer(Trainer):
             ones = objective.features.transposed_times(weight[:, None]).T
             start[0] = precondition(bend * level[:, None] * ones)
         return solve(objective, self.form, weight, start, precondition, self.tol, self.max_iter)
+
+    def _solve_warm(self, near: Optimum, weight: Array) -> Optimum:
+        objective, scale = self.objective(near.design, weight), to_tensor(weight, self.device)
+        precondition = objective.preconditioner(near.posterior)
+        return solve(
+            objective, self.form, scale, near.weights, precondition, self.tol, self.max_iter
+        )
 
     def _free_outputs(self, weight: Array) -> tuple[Array, Array]:
         # Without an intercept, the penalty gives even an absent outcome a finite optimum.
@@ -179,6 +189,11 @@ class LinearFit(Fit):
         if self.trainer.delta > 0 or len(design.norms) - design.intercept == d:
             return np.zeros(d, dtype=bool)
         return to_numpy(design.omitted_by_coefficient()[1:] > _IDENTIFIED)
+
+    def can_start(self, weight: Array) -> bool:
+        """Whether this fit's coordinates and optimum suit a fit at ``weight``, as at a centre."""
+        solved = self.optimum is not None and self.optimum.status == "converged"
+        return solved and bool(((weight <= self.weight) & (self.weight <= 16 * weight)).all())
 
     def latent(self, X: Matrix) -> Tensor:
         coef, intercept = (to_tensor(each, self.device) for each in (self.coef, self.intercept))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from sklearn.datasets import load_breast_cancer, load_diabetes, load_wine
 from memorable import MemorableLogistic, MemorableRidge
 from memorable.devices import move
 from memorable.families.linear.descent import newton
+from memorable.families.linear.objective import Objective
 from memorable.fit import StackPlan
 
 
@@ -97,3 +100,28 @@ def test_a_stack_runs_on_a_second_device(family, second_device):
     model = family().fit(X, y)
     expected = stacked(model, X, np.arange(10), masks)
     assert_allclose(stacked(model, X, np.arange(10), masks, second_device), expected, atol=1e-6)
+
+
+def test_float32_steps_are_taken_only_where_rounding_allows_and_never_decide(monkeypatch):
+    X, y = load_wine(return_X_y=True)
+    X, masks = X / X.std(0), np.random.default_rng(0).random((3, 80)) < 0.5
+    model = MemorableLogistic().fit(X, y)
+    retrainer = model._fit.retrainer(torch.device("cpu"))
+    assert retrainer.prepare(X, accuracy=2e-4).rough is not None
+    assert retrainer.prepare(X, accuracy=1e-9).rough is None
+    expected, real = stacked(model, X, np.arange(80), masks), Objective.in_float32
+    wrong = real(model._fit.trainer.objective(model._fit.solution.design, np.ones(len(X))))
+    wrong = replace(wrong, target=wrong.target.roll(1, 1))
+    monkeypatch.setattr(type(retrainer), "_rough", lambda *arguments: wrong)
+    assert_allclose(stacked(model, X, np.arange(80), masks), expected, rtol=0, atol=4e-4)
+
+
+@pytest.mark.parametrize("load", [load_breast_cancer, load_wine])
+def test_a_centre_that_starts_from_the_full_fit_is_the_cold_fit(load):
+    X, y = load(return_X_y=True)
+    weight = np.where(np.arange(len(X)) % 3, 0.3, 1.0)
+    full, cold = (MemorableLogistic().fit(X, y, each)._fit for each in (None, weight))
+    warm = full.refit(weight)
+    assert warm.solution.n_steps < cold.solution.n_steps
+    assert_allclose(warm.latent(X), cold.latent(X), rtol=0, atol=1e-7)
+    assert_allclose(warm.leverage, cold.leverage, rtol=0, atol=1e-6)
