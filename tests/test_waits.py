@@ -8,7 +8,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from memorable import MemorableGLM, MemorableLogistic, MemorableRidge
+from memorable.families.gp.elbo import Objective as Elbo
+from memorable.families.linear.objective import Objective
 from memorable.fit import StackPlan
+from memorable.posterior.inversion import inverse_from_factor
+from tests.models.gp.helpers import fixed_gp, make_data
 from tests.models.net.nets import cnn, mlp, quick, rows, unfinished
 from tests.models.net.test_stack import Wrapped
 
@@ -38,6 +43,21 @@ class Copies(TorchFunctionMode):
         if made or (func is torch.Tensor.to and args[0].is_cpu):
             self.count += result.is_meta
         return result
+
+
+class Reads(TorchFunctionMode):
+    """Counts what reads a tensor's values on the host, or needs them for the shape of a result."""
+
+    NAMES = "item __bool__ __float__ __int__ __index__ cpu numpy tolist nonzero masked_select"
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name = func.__name__
+        self.count += name in self.NAMES.split()
+        if name in ("__getitem__", "__setitem__"):
+            index = args[1] if isinstance(args[1], tuple) else args[1:2]
+            self.count += any(getattr(each, "dtype", None) is torch.bool for each in index)
+        return func(*args, **(kwargs or {}))
 
 
 def stack_of(model, X, device=CPU):
@@ -85,3 +105,44 @@ def test_a_networks_steps_never_wait(name, monkeypatch):
             assert train(stack, X, 3).is_meta
         copies.append(seen.count)
     assert 0 < copies[1] <= copies[0]
+
+
+CONVEX = {
+    "softmax": (MemorableLogistic(100), rows()),
+    "float64 throughout": (MemorableLogistic(100, hessian="classwise"), rows()),
+    "poisson": (MemorableGLM(0.01), rows()),
+    **{
+        f"{kind} GP": (fixed_gp(kind, output_scale=30, length_scale=0.7), make_data(kind, 110))
+        for kind in ("binary", "softmax", "poisson")
+    },
+}
+
+
+@pytest.mark.parametrize("name", CONVEX)
+def test_a_convex_stack_takes_several_steps_between_waits(name, monkeypatch):
+    model, (X, y) = CONVEX[name]
+    stack, reads, seen = stack_of(model.fit(X, y), X), Reads(), []
+    for kind, step in ((Objective, "_gradient"), (Elbo, "state")):
+        real = getattr(kind, step)
+        monkeypatch.setattr(kind, step, lambda *a, real=real: seen.append(reads.count) or real(*a))
+    with reads:
+        assert train(stack, X, 4).isfinite().all()
+    waited = np.diff(seen) > 0
+    assert len(waited) >= 4
+    assert waited.sum() <= len(waited) / 2 + 1
+
+
+@pytest.mark.parametrize("model", [MemorableRidge(), fixed_gp("gaussian")])
+def test_a_direct_stack_waits_at_most_once(model):
+    X, y = rows()
+    stack = stack_of(model.fit(X, y), X)
+    with Reads() as reads:
+        train(stack, X, 4)
+    assert reads.count <= 2  # .cpu().numpy()
+
+
+def test_the_inverse_that_does_not_wait_is_the_inverse(second_device):
+    roots = torch.tensor(rows(3, (4, 6))[0])
+    matrices = roots @ roots.mT
+    found = inverse_from_factor(torch.linalg.cholesky(matrices).to(second_device))
+    torch.testing.assert_close(found.cpu(), matrices.inverse())

@@ -41,8 +41,10 @@ def _by_quadrature(z: Array, r: float) -> Array:
 
 
 @cache
-def _table(device: torch.device) -> Tensor:
+def _table(device: torch.device, dtype: torch.dtype) -> Tensor:
     """Quadrature on a coarse grid, refined by splines until linear interpolation is enough."""
+    if dtype != torch.float64:
+        return _table(device, torch.float64).to(dtype)
     z, r = np.linspace(_LOWEST, _HIGHEST, 89), np.sin(np.linspace(0, np.pi / 2, 41))
     table = np.stack([_by_quadrature(z, each) for each in r], axis=1)
     table = make_interp_spline(r, table, k=5, axis=1)(np.linspace(0, 1, 385))
@@ -56,7 +58,8 @@ def log_cdf_and_log_slope(distance: Tensor, variance: Tensor) -> tuple[Tensor, T
     z = distance * r
     across = (z - _LOWEST) * (2 / (_HIGHEST - _LOWEST)) - 1
     grid = torch.stack([across, (2 * r - 1).expand_as(z)], -1).flatten(0, 1)[None]
-    values = grid_sample(_table(z.device), grid, padding_mode="border", align_corners=True)
+    table = _table(z.device, z.dtype)
+    values = grid_sample(table, grid, padding_mode="border", align_corners=True)
     # Past the table, where 1 - F is under 1e-7, both fall along their tangents.
     beyond = (z - _HIGHEST).clamp(min=0) * r.reciprocal().clamp(max=_HIGHEST)
     values = values.reshape(2, *z.shape) - beyond

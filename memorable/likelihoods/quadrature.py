@@ -9,17 +9,20 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from scipy.stats import kstwobign
 from torch import Tensor
-from torch.nn.functional import softplus
 
-from memorable.devices import to_tensor
+from memorable.devices import constant
 from memorable.likelihoods.gumbel import log_cdf_and_log_slope
 from memorable.memory import chunks
 
-_HERMITE = np.polynomial.hermite_e.hermegauss(28)
-_LOGISTIC_NODES = 0.6 * np.arange(-40, 41)
+# A logistic variable is a Gaussian whose spread is twice a Kolmogorov variable. These are nodes for
+# that spread, evenly spaced in its logarithm, and their weights.
+_SPREADS = 0.42 * np.exp(0.16 * np.arange(20))
+_SHARES = _SPREADS * kstwobign.pdf(_SPREADS / 2)
+_MIXTURE = tuple(_SPREADS**2), tuple(_SHARES / _SHARES.sum())
 _RACE_NODES = 32
-# Each integrand is passed over several times, so a chunk is kept within the processor's cache.
+# Each integrand is passed over several times, so a chunk is kept within a CPU's cache.
 _CACHE_FACTOR = 64
 
 
@@ -35,7 +38,8 @@ def _in_chunks(
     variance: Tensor,
     values_per_row: int,
 ) -> tuple[Tensor, ...]:
-    slices = list(chunks(len(mean), _CACHE_FACTOR * values_per_row)) or [slice(0)]
+    factor = _CACHE_FACTOR * mean.itemsize // 8 if mean.is_cpu else 1
+    slices = list(chunks(len(mean), factor * values_per_row)) or [slice(0)]
     parts = [function(mean[rows], variance[rows]) for rows in slices]
     return parts[0] if len(parts) == 1 else tuple(map(torch.cat, zip(*parts, strict=True)))
 
@@ -46,37 +50,25 @@ def logistic(margin: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     # integral near the centre, so that tiny probabilities keep their relative precision.
     far = margin > variance / 2
     mean = torch.stack([-margin, torch.where(far, margin - variance, -margin)], 1)
-    values = margin.new_empty(len(margin), 3)
-    narrow = variance <= 1
-    for rule, rows, n_nodes in (
-        (_over_gaussian, narrow.nonzero()[:, 0], len(_HERMITE[0])),
-        (_over_logistic, (~narrow).nonzero()[:, 0], len(_LOGISTIC_NODES)),
-    ):
-        if len(rows):
-            values[rows] = torch.stack(_in_chunks(rule, mean[rows], variance[rows], n_nodes), 1)
-    loss, p, slope = values.T[0], values.T[1], values.T[2]
+    loss, p, slope = _in_chunks(_over_spreads, mean, variance, len(_SPREADS))
     log_factor = torch.where(far, variance / 2 - margin, 0.0)
     slope = torch.where(far, (p - slope).clamp(min=0) * log_factor.exp(), slope)
-    return loss, log_factor + p.clamp(min=1e-300).log(), slope
+    return loss, log_factor + p.clamp(min=torch.finfo(p.dtype).tiny).log(), slope
 
 
-def _over_gaussian(mean: Tensor, variance: Tensor) -> tuple[Tensor, ...]:
-    """Gauss-Hermite quadrature. The loss is taken at the first mean, the rest at the second."""
-    nodes, weights = (to_tensor(part, mean.device) for part in _HERMITE)
-    weights, offsets = weights / weights.sum(), variance.sqrt()[:, None] * nodes
-    p = torch.sigmoid(mean[:, 1:] + offsets)
-    return softplus(mean[:, :1] + offsets) @ weights, p @ weights, (p - p * p) @ weights
+def _over_spreads(mean: Tensor, variance: Tensor) -> tuple[Tensor, ...]:
+    """In closed form at each node. The loss is taken at the first mean, the rest at the second."""
+    squares, weights = (constant(each, mean.device, mean.dtype) for each in _MIXTURE)
+    width = (2 * (variance[:, None] + squares)).sqrt()
+    u = (-mean[:, :, None] / width[:, None]).clamp(max=math.sqrt(-2.25 * _floor(mean)))
+    tail, bell = torch.erfc(u), torch.exp(-u * u) / math.sqrt(math.pi)
+    loss = width * (bell[:, 0] - u[:, 0] * tail[:, 0])
+    return loss @ weights / 2, tail[:, 1] @ weights / 2, bell[:, 1] / width @ weights
 
 
-def _over_logistic(mean: Tensor, variance: Tensor) -> tuple[Tensor, ...]:
-    """The same by parts, for a Gaussian that is wider than the logistic density."""
-    nodes = to_tensor(_LOGISTIC_NODES, mean.device)
-    weights = torch.sigmoid(nodes) * torch.sigmoid(-nodes)
-    weights, width = weights / weights.sum(), (2 * variance).sqrt()
-    u = ((nodes - mean[:, :, None]) / width[:, None, None]).clamp(max=26)
-    tail, bell = torch.erfc(u), torch.exp(-(u * u).clamp(max=700)) @ weights / math.sqrt(math.pi)
-    loss = width / 2 * (bell[:, 0] - (u[:, 0] * tail[:, 0]) @ weights)
-    return loss, tail[:, 1] @ weights / 2, bell[:, 1] / width
+def _floor(like: Tensor) -> float:
+    """A logarithm so low that it counts as 0. Below it, products are subnormal and slow."""
+    return -300.0 if like.dtype == torch.float64 else -35.0
 
 
 def _race(mean: Tensor, variance: Tensor) -> tuple[Tensor, ...]:
@@ -93,9 +85,9 @@ def _race(mean: Tensor, variance: Tensor) -> tuple[Tensor, ...]:
     stretch = unit * (step * torch.arange(_RACE_NODES, dtype=mean.dtype, device=mean.device)).exp()
     level = lowest + stretch - unit
     log_cdf, log_slope = log_cdf_and_log_slope(level[:, None] - mean[..., None], variance)
-    measure = log_cdf.sum(1).clamp(min=-300).exp() * stretch * step
+    measure = log_cdf.sum(1).clamp(min=_floor(mean)).exp() * stretch * step
     peak = log_slope[..., :1]  # factored out, so that a hopeless class keeps a finite logarithm
-    slope = (log_slope - peak).clamp(min=-300).exp()
+    slope = (log_slope - peak).clamp(min=_floor(mean)).exp()
     wins = slope * measure[:, None]
     scale = peak.exp()
     winner = (scale.mT @ wins)[:, 0]

@@ -9,6 +9,15 @@ EPSILON = torch.finfo(torch.float64).eps
 ACCURATE = 1e-10
 
 
+def inverse_from_factor(factor: Tensor) -> Tensor:
+    """``inv(L L')``. Off the CPU, torch's own routine would wait to hear whether it failed."""
+    if factor.is_cpu:
+        return torch.cholesky_inverse(factor).mT
+    identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
+    half: Tensor = torch.linalg.solve_triangular(factor, identity, upper=False)
+    return half.mT @ half
+
+
 def try_inverse(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """Inverses of symmetric matrices, and an estimate of each one's relative error.
 
@@ -19,7 +28,7 @@ def try_inverse(matrices: Tensor) -> tuple[Tensor, Tensor]:
     factor, failed = torch.linalg.cholesky_ex(matrices)
     diagonal = factor.diagonal(dim1=-2, dim2=-1)
     diagonal.copy_(torch.where(failed[..., None] == 0, diagonal, 1.0))
-    inverse = torch.cholesky_inverse(factor).mT
+    inverse = inverse_from_factor(factor)
     products = matrices.diagonal(dim1=-2, dim2=-1) * inverse.diagonal(dim1=-2, dim2=-1)
     error = (EPSILON * products.sum(-1)).nan_to_num(nan=torch.inf, posinf=torch.inf)
     return inverse, torch.where(failed == 0, error, torch.inf)

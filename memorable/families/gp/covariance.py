@@ -6,14 +6,19 @@ small, and float32 is enough for that change. So a fit needs few passes in float
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from memorable.devices import true_float32
+from memorable.devices import to_tensor, true_float32
+from memorable.memory import CHUNK_VALUES
 from memorable.posterior.features import Features
+from memorable.posterior.inversion import inverse_from_factor
 
 # Under this many multiplications a pass, float32 saves less than its conversions cost.
 _SMALL = 3e6
+# From this many covariances at a time, it pays to keep the products of pairs of features.
+_PAIRED_FROM = 32
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,40 @@ class Covariance:
     error: Tensor
 
 
+class _Paired(Features):
+    """Features that keep the product of each pair of columns, for very many small Gram matrices.
+
+    All of those are then one matrix product, of half the size, and so are all the quadratics.
+    """
+
+    def __init__(self, phi: Tensor) -> None:
+        n, m = phi.shape
+        super().__init__((n, m), phi.device, phi.__getitem__)
+        first, second = to_tensor(np.triu_indices(m), phi.device, torch.int64)
+        columns, place = phi.T.contiguous(), np.zeros((m, m), dtype=np.int64)
+        place[np.triu_indices(m)] = np.arange(len(first))
+        self._products = columns.index_select(0, first).mul_(columns.index_select(0, second))
+        self._upper, self._twice = first * m + second, (first != second) + 1
+        self._place = to_tensor(np.maximum(place, place.T).ravel(), phi.device, None)
+
+    def grams(self, weights: Tensor) -> Tensor:
+        packed, m = weights.T @ self._products.T, self.shape[1]
+        return packed.gather(1, self._place.expand(len(packed), -1)).reshape(-1, m, m)
+
+    def quadratics(self, matrices: Tensor) -> Tensor:
+        packed = matrices.flatten(1).gather(1, self._upper.expand(len(matrices), -1))
+        return (packed.mul_(self._twice) @ self._products).T
+
+
 class Factoring:
     """Makes covariances from features ``(n, m)``."""
 
-    def __init__(self, features: Tensor, n_outputs: int, *, mixed: bool) -> None:
-        self.exact, self.rough = features, None
-        if mixed and n_outputs * features.numel() * features.shape[1] > _SMALL and true_float32():
-            self.rough = features.float()
+    def __init__(self, features: Tensor, n_outputs: int, *, mixed: bool, n_models: int = 1) -> None:
+        self.exact, self.rough = Features.of(features), None
+        size = features.numel() * features.shape[1]
+        if mixed and n_outputs * size > _SMALL and true_float32():
+            paired = n_models * n_outputs >= _PAIRED_FROM and size <= 8 * CHUNK_VALUES
+            self.rough = (_Paired if paired else Features.of)(features.float())
 
     def __call__(
         self, weight: Tensor, precision: Tensor, allowed: float, near: Covariance | None = None
@@ -50,12 +82,12 @@ class Factoring:
         if self.rough is not None:
             result = None
             if near is None or float(near.rounding.max()) <= allowed:
-                result = _compute(self.rough, weight, precision, None)
+                result = covariance_of(self.rough, weight, precision, None)
             elif float(_updated_error(weight, precision, near).max()) <= allowed:
-                result = _compute(self.rough, weight, precision, near)
+                result = covariance_of(self.rough, weight, precision, near)
             if result is not None and float(result.error.max()) <= 2 * allowed:
                 return result
-        return _compute(self.exact, weight, precision, None)
+        return covariance_of(self.exact, weight, precision, None)
 
 
 def site_change(weight: Tensor, covariance: Covariance, precision: Tensor) -> Tensor:
@@ -71,10 +103,13 @@ def _updated_error(weight: Tensor, precision: Tensor, near: Covariance) -> Tenso
     return near.error + near.rounding * site_change(weight, near, precision)
 
 
-def _compute(phi: Tensor, weight: Tensor, precision: Tensor, near: Covariance | None) -> Covariance:
-    features, held = Features.of(phi), weight * precision
+def covariance_of(
+    features: Features, weight: Tensor, precision: Tensor, near: Covariance | None
+) -> Covariance:
+    """At the features' precision: from nothing, or as a change from ``near``. It never waits."""
+    dtype, held = features.read(slice(0)).dtype, weight * precision
     added = held if near is None else weight * (precision - near.precision)
-    hessian = features.grams(added.flatten(0, 1).T.to(phi.dtype)).unflatten(0, held.shape[:2])
+    hessian = features.grams(added.flatten(0, 1).T.to(dtype)).unflatten(0, held.shape[:2])
     if near is None:
         hessian.diagonal(dim1=2, dim2=3).add_(1)
     else:
@@ -82,12 +117,9 @@ def _compute(phi: Tensor, weight: Tensor, precision: Tensor, near: Covariance | 
     factor, failed = torch.linalg.cholesky_ex(hessian)
     pivots = factor.diagonal(dim1=2, dim2=3)
     half_logdet = torch.where(failed == 0, pivots.double().log().sum(2), torch.nan)
-    if failed.any():
-        factor = torch.where(
-            failed[..., None, None] == 0, factor, torch.eye(phi.shape[1], device=phi.device)
-        )
-    matrix = torch.cholesky_inverse(factor).mT
-    change = matrix if near is None else (matrix - near.matrix).to(phi.dtype)
+    pivots.masked_fill_(failed[..., None] != 0, 1)
+    matrix = inverse_from_factor(factor)
+    change = matrix if near is None else (matrix - near.matrix).to(dtype)
     variance = features.quadratics(change.flatten(0, 1)).T.reshape(held.shape).double()
     variance = (variance if near is None else near.variance + variance).clamp(min=0)
     divergence = (half_logdet - (held * variance).sum(2) / 2).sum(1)
@@ -98,5 +130,5 @@ def _compute(phi: Tensor, weight: Tensor, precision: Tensor, near: Covariance | 
     if near is not None:
         error = torch.where(rounding.isfinite(), _updated_error(weight, precision, near), torch.inf)
     else:
-        error = rounding if phi.dtype == torch.float32 else torch.zeros_like(rounding)
+        error = rounding if dtype == torch.float32 else torch.zeros_like(rounding)
     return Covariance(precision, hessian, matrix, variance, divergence, rounding, error)

@@ -5,6 +5,7 @@ Output c has ``q(w) = N(coef, inv(I + Phi' diag(s precision) Phi))``, where each
 ``coef = Phi' s alpha``. Tensors are ``(k, C, n)`` over rows and ``(k, C, m)`` over features.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -80,6 +81,10 @@ class Objective:
     prior_mean: float
     #: The leading features that q's covariance spans, if not all; the mean always spans all.
     rank: int | None = None
+    #: The precision that expectations are taken in.
+    dtype: torch.dtype = torch.float64
+    #: ``rows_present`` of the weights, if they are known: finding them waits for the device.
+    present: Tensor | None = None
 
     def coef_under(self, weight: Tensor, covariance: Covariance, sites: Sites) -> Tensor:
         """The posterior mean under these sites."""
@@ -90,24 +95,22 @@ class Objective:
         mean = coef @ self.features.T
         k, size, n = mean.shape
         moments = [
-            each.reshape(k * n, size)
+            each.reshape(k * n, size).to(self.dtype)
             for each in (
                 mean.mT + self.prior_mean,
                 (covariance.variance + self.remainder).clamp(min=0).mT,
                 self.target.expand(k, n, size),
             )
         ]
-        present = weight.flatten().nonzero()[:, 0]
+        present = rows_present(weight) if self.present is None else self.present
         if len(present) == k * n:
-            expected = self.likelihood.expect(*moments)
+            parts: Iterable[Tensor] = self.likelihood.expect(*moments)
         else:
-            parts = self.likelihood.expect(*(each[present] for each in moments))
-            expected = Expectations(
-                *(
-                    part.new_zeros(k * n, *part.shape[1:]).index_copy(0, present, part)
-                    for part in parts
-                )
+            parts = (
+                part.new_zeros(k * n, *part.shape[1:]).index_copy(0, present, part)
+                for part in self.likelihood.expect(*(each[present] for each in moments))
             )
+        expected = Expectations(*(part.double() for part in parts))
         loss = (weight[:, 0] * expected.loss.reshape(k, n)).sum(1)
         return State(
             weight,
@@ -137,14 +140,23 @@ class Objective:
         Classes are coupled by the curvature though not by q, and a step that ignored this would
         crawl. Conjugate gradients solve the coupled system to a relative ``accuracy``.
         """
+        steps = enumerate(self.newton_steps(state, accuracy))
+        return next(
+            step
+            for count, (step, error) in steps
+            if count == _MOST_CG_STEPS or not (error > accuracy).any()
+        )
+
+    def newton_steps(self, state: State, accuracy: float) -> Iterator[tuple[Tensor, Tensor]]:
+        """Ever better steps from zero on, and their relative errors ``(k,)``. It never waits."""
         left = self._gradient(state)
         direction = _precondition(state.covariance, left)
         step, size = torch.zeros_like(left), _dot(left, direction)
-        enough = accuracy**2 * size
-        for _ in range(_MOST_CG_STEPS):
-            going = size > enough
-            if not going.any():
-                break
+        first = size.clamp(min=1e-300)
+        while True:
+            error = (size.clamp(min=0) / first).sqrt()
+            yield step, error[:, 0, 0]
+            going = error > accuracy
             pushed = state.weight * _curved(state, direction @ self.features.T)
             image = direction + pushed @ self.features
             length = torch.where(going, size / _dot(direction, image), 0.0)
@@ -152,10 +164,14 @@ class Objective:
             solved = _precondition(state.covariance, left)
             size, before = _dot(left, solved), size
             direction = solved + torch.where(going, size / before, 0.0) * direction
-        return step
 
     def _gradient(self, state: State) -> Tensor:
         return _centre((state.weight * state.residual) @ self.features - state.coef)
+
+
+def rows_present(weight: Tensor) -> Tensor:
+    """Where the flattened weights are not 0."""
+    return weight.flatten().nonzero()[:, 0]
 
 
 def _curved(state: State, moved: Tensor) -> Tensor:

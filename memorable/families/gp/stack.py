@@ -11,7 +11,8 @@ from memorable.families.gp.covariance import Covariance, Factoring
 from memorable.families.gp.elbo import Objective, Sites, State
 from memorable.families.gp.inducing import whiten
 from memorable.families.gp.posterior import Process
-from memorable.families.gp.solver import MEMORY, solve
+from memorable.families.gp.solver import MEMORY
+from memorable.families.gp.stack_solver import solve_stack
 from memorable.fit import Stack, StackPlan
 from memorable.posterior.features import Features
 from memorable.posterior.weight_space import hessian
@@ -67,12 +68,12 @@ class SiteStack(Stack):
     def train(self, masks: Array, seeds: Array) -> Tensor:
         weight = to_tensor(self.plan.weights(masks), self.plan.device)
         if self.objective.rank is None:
-            return self._latent(*solve(self.objective, weight, self.sites, _TOL, self.max_iter)[:2])
+            return self._solve_whole(weight)
         sites, coef, before = self.sites, self.coef.expand(len(masks), -1, -1), None
         remainder = self.remainder.expand(len(masks), -1, -1)
         for tol in _ROUND_TOLS:
             objective = replace(self.objective, remainder=remainder)
-            state, distance, _ = solve(objective, weight, sites, tol, self.max_iter, coef=coef)
+            state, distance = solve_stack(objective, weight, sites, tol, self.max_iter, coef)
             moved = ((state.coef - coef) @ objective.features.T).abs().amax((1, 2))
             # The moves shrink geometrically, so the last two say what is left.
             if before is not None:
@@ -87,10 +88,12 @@ class SiteStack(Stack):
             remainder = self._remainder(state.weight, state.covariance)
         latent, unsettled = self._latent(state, distance), ~(distance <= _TOL)
         if unsettled.any():  # such a subset leans on other directions than the full fit does
-            whole = replace(self.objective, rank=None)
-            again = solve(whole, weight[unsettled], self.sites, _TOL, self.max_iter)
-            latent[unsettled] = self._latent(*again[:2])
+            latent[unsettled] = self._solve_whole(weight[unsettled])
         return latent
+
+    def _solve_whole(self, weight: Tensor) -> Tensor:
+        whole = replace(self.objective, rank=None)
+        return self._latent(*solve_stack(whole, weight, self.sites, _TOL, self.max_iter))
 
     def _remainder(self, weight: Tensor, leading: Covariance) -> Tensor:
         whole = self.whole(weight, leading.precision, _TOL / 2)

@@ -66,3 +66,14 @@ def test_stacks_train_on_a_second_device(kind, second_device):
     there = stack_and_masks(gp, X, 8, torch.device(second_device))[1].train(masks, np.arange(4))
     assert there.device.type == second_device
     assert_allclose(there.cpu(), here.train(masks, np.arange(4)), atol=1e-8)
+
+
+@pytest.mark.parametrize(("kind", "variance"), [("binary", 300), ("softmax", 30), ("softmax", 2e3)])
+def test_stacks_in_float32_equal_refits(kind, variance, monkeypatch):
+    for name in ("_SMALL", "_PAIRED_FROM"):
+        monkeypatch.setattr(f"memorable.families.gp.covariance.{name}", 0)
+    X, y = make_data(kind, 60)
+    gp = fixed_gp(kind, length_scale=0.7, output_scale=variance).fit(X, y, 1.0 + np.arange(60) % 7)
+    plan, stack, masks = stack_and_masks(gp, X, 30)
+    refits = [gp._fit.refit(w).latent(plan.queries) for w in plan.weights(masks)]
+    assert_allclose(stack.train(masks, np.arange(4)), torch.stack(refits), rtol=0, atol=5e-4)
