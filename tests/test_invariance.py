@@ -44,7 +44,7 @@ def jobs(model, X, y, test, y_test, weight=None, *, unit=1.0, retrain=True):
     damage = mm.memory_damage(
         model, X_test=test, y_test=y_test, scoring=scoring, random_state=0, **curves
     )
-    sampler = mm.MemorableSampler(FrozenEstimator(model), 8)
+    sampler = mm.MemorableSampler(FrozenEstimator(model), 12)
     sampler.fit_resample(X, y)
     found = {
         "leverage": table.leverage,

@@ -214,7 +214,8 @@ class MemorableModel(WhatIf, VersionedEstimator, ABC):
                 for rows in chunks(len(latent), block.numel())
             ]
         )
-        variance = variance.clamp(min=0) * self._fit.dispersion().to(latent.device)
+        variance = (variance + self._fit.shared_variance(X)).clamp(min=0)
+        variance = variance * self._fit.dispersion().to(latent.device)
         return as_output(latent), as_output(variance.expand_as(latent))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

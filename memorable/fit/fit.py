@@ -144,6 +144,13 @@ class Fit(ABC):
         """A real refit on the same rows and more, with all that was tuned held fixed."""
         return replace(self.trainer, data=data).train(data.weight, None, self)
 
+    def shared_variance(self, X: Rows) -> Tensor | float:
+        """Prior variance ``(m, 1)`` of a shift in all logits at once, which softmax never sees.
+
+        ``variance`` leaves it out: it changes no prediction, and can round the rest away.
+        """
+        return 0.0
+
     def loo_variance(self) -> Tensor:
         """The variance ``(n, B, B)`` that each training row's latent has in a refit without it."""
         return self.scores.loo_variance().to(self.device) + self.unseen_variance(self.rows)

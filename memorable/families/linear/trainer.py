@@ -209,13 +209,15 @@ class LinearFit(Fit):
         delta, size = self.trainer.delta, self.scores.steps.shape[1]
         if delta == 0:
             return 0.0
+        omitted = move(self.solution.design, self.device).omitted(X)[:, None, None]
+        return omitted * torch.eye(size, dtype=omitted.dtype, device=omitted.device) / delta
+
+    def shared_variance(self, X: Matrix) -> Tensor | float:
+        delta, size = self.trainer.delta, self.scores.steps.shape[1]
+        if delta == 0 or not self.likelihood.competing or self.trainer.form != "exact":
+            return 0.0
         design = move(self.solution.design, self.device)
-        omitted = design.omitted(X)[:, None, None]
-        unseen = omitted * torch.eye(size, dtype=omitted.dtype, device=omitted.device)
-        if self.likelihood.competing and self.trainer.form == "exact":
-            # Softmax never sees the sum of its logits, so that direction keeps its prior.
-            unseen = unseen + (squared_lengths(X, 0 * design.mean)[:, None, None] - omitted) / size
-        return unseen / delta
+        return (squared_lengths(X, 0 * design.mean) - design.omitted(X))[:, None] / (size * delta)
 
     def unspanned(self, X: Matrix) -> Array:
         design = move(self.solution.design, self.device)
