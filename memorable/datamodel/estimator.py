@@ -1,9 +1,7 @@
 """The public face of the datamodel."""
 
-import dataclasses
 import math
 import os
-import warnings
 from contextlib import closing
 from pathlib import Path
 from typing import Any, Self
@@ -14,8 +12,8 @@ from sklearn.base import MetaEstimatorMixin
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from memorable.datamodel.arguments import Problem, Queries
-from memorable.datamodel.budget import UnbiasedForecast
+from memorable.datamodel.arguments import Problem
+from memorable.datamodel.report import check_attributes, predict_outputs, weight_attributes
 from memorable.datamodel.running.engines import choose_engine
 from memorable.datamodel.running.learners import ClonedLearner, FrozenLearner, Learner
 from memorable.datamodel.running.progress import (
@@ -27,19 +25,12 @@ from memorable.datamodel.running.progress import (
 from memorable.datamodel.settings import Settings, check_problem, check_settings, run_key, run_seed
 from memorable.datamodel.storage.checkpoint import prepare_folder
 from memorable.datamodel.subsets import Stream, seeds
-from memorable.datamodel.weights.guided import Guide
-from memorable.datamodel.weights.holdout import mean_rank_correlation
-from memorable.datamodel.weights.tally import Columns, Estimate
+from memorable.datamodel.weights.tally import Columns
 from memorable.devices import Array, resolve_device
 from memorable.estimators import delegation
 from memorable.estimators.clones import fit_clone
 from memorable.estimators.state import VersionedEstimator, all_or_nothing, forget_fit
-from memorable.exceptions import UnreliableScoresWarning
-from memorable.memory import chunks
 from memorable.validation import check_number
-
-# A warning is due when the weights explain less than this share of what could be explained.
-_POOR_ADDITIVITY = 0.5
 
 
 class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[misc]
@@ -54,7 +45,8 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
     estimator : classifier or regressor
         Any scikit-learn estimator or Pipeline. It is cloned, never changed.
     n_subsets : int, default=256
-        The subsets that the weights are estimated from; rounded up to even if they are paired.
+        The subsets that the weights are estimated from; rounded up to even if they are paired. A
+        guided network gives useful weights from 2.
     n_repeats : int, default=1
         The models trained on each subset, with different seeds. This package's convex models need
         only one, and ignore it. At equal cost, more subsets are better than more repeats.
@@ -63,21 +55,25 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
     weight_estimator : {"auto", "difference", "regression", "guided"}, default="auto"
         ``"difference"`` is the mean output with a candidate minus the mean without: unbiased and
         noisy, and its memory does not grow with ``n_subsets``. ``"regression"`` is a ridge
-        regression of outputs on masks. ``"guided"`` centres that regression on the one-fit
-        formula, and needs far fewer subsets. ``"auto"`` is guided for this package's estimators,
-        and regression for others.
+        regression of outputs on masks. ``"guided"`` centres that regression on a guide, the
+        effects that a formula gives, and needs far fewer subsets. A network's guide is the mean
+        over its retrained models. ``"auto"`` is guided for this package's estimators, and
+        regression for others.
     paired : bool or "auto", default="auto"
         Draw each subset with its complement, on the same seeds. That cancels pairwise
         interactions but halves the equations. ``"auto"`` pairs when guided at
         ``inclusion_prob=0.5``.
     output : {"auto", "latent", "loss", "margin"}, default="auto"
         As in ``influence``: by default the margin of a classifier and the latent of a regressor.
-    n_validation : int, default=32
+    n_validation : int or "auto", default="auto"
         Extra subsets, held out from the estimate, that give ``lds_``, ``additivity_``,
         ``prior_lds_``, ``noise_variance_`` and ``omega_``. Each costs one fit for this package's
         convex models, and ``max(2, n_repeats)`` otherwise. With 0 those attributes are NaN.
-    n_prior_fits : int, default=4
-        The fits whose one-fit formulas are averaged to guide a network. Convex models need one.
+        ``"auto"`` is 32; for a network it is half of ``n_subsets``, from 4 to 32.
+    n_prior_fits : int or "auto", default="auto"
+        The most retrained networks whose effects are averaged into the guide, rounded up to even
+        if they are paired. ``"auto"`` takes 32, 64 or 128: it stops when twice as many would
+        gain under 1%. Convex models take their guide from one fit, and ignore this.
     self_influence : bool, default=True
         Also record each candidate's own output, for ``self_influence_``. With few queries and
         very many candidates, ``False`` saves time.
@@ -109,10 +105,12 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
     ----------
     weights_ : ndarray of shape (n_queries, n_candidates) or (n_queries, n_candidates, n_outputs)
         Each query's output with a candidate minus without it, averaged over subsets. NaN, with a
-        warning, for a candidate that was in every subset or in none.
+        warning, for a candidate that was in every subset or in none, unless a network's guide
+        gives its effect.
     weights_se_ : ndarray
-        Their standard errors, including the uncertainty that shrinkage leaves. NaN where there
-        are too few subsets to tell, which is never so with 12 or more.
+        Their standard errors, including the uncertainty that shrinkage leaves and the guide's own
+        error. NaN where there are too few subsets to tell, which is never so with 12 or more, nor
+        for a guided network.
     candidates_ : ndarray of shape (n_candidates,)
         The candidates' positions in the training data.
     query_indices_ : ndarray of shape (n_queries,) or None
@@ -127,7 +125,7 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         The sum of a query's squared weights, other than its own, averaged over queries.
     lds_, prior_lds_ : float
         The rank correlation between predicted and retrained outputs on the held-out subsets,
-        averaged over queries: of the weights, and (when guided) of the one-fit formula alone.
+        averaged over queries: of the weights, and (when guided) of the guide alone.
     additivity_ : float
         The R² of those predictions, over all queries together.
     validation_masks_ : ndarray of bool of shape (n_validation, n_candidates)
@@ -137,7 +135,8 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
     n_subsets_ : int
         The subsets in the estimate. Any whose training failed are left out, with a warning.
     n_fits_ : int
-        The models that the last ``fit`` trained: on all rows, for the guide, and on subsets.
+        The models that the last ``fit`` trained: on all rows, for the guide, on subsets, and on
+        held-out subsets.
     output_, weight_estimator_, engine_ : str
         What was used.
     paired_ : bool
@@ -174,8 +173,8 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         weight_estimator: str = "auto",
         paired: bool | str = "auto",
         output: str = "auto",
-        n_validation: int = 32,
-        n_prior_fits: int = 4,
+        n_validation: int | str = "auto",
+        n_prior_fits: int | str = "auto",
         self_influence: bool = True,
         freeze: bool = True,
         engine: str = "auto",
@@ -306,7 +305,7 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
             )
         if masks.dtype != bool and not np.isin(masks, (0, 1)).all():
             raise ValueError("masks must be boolean.")
-        return self._predict(masks.astype(bool))
+        return predict_outputs(self.weights_, self._progress.tally, masks.astype(bool))
 
     def subsets_needed(self, correlation: float) -> int:
         """Estimate how many more subsets an accuracy needs; ``warm_start`` can then add them.
@@ -343,7 +342,7 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         key = run_key(self, problem, settings)
         seed = run_seed(self, key, None if done is None else done.seed)
         if done is not None:
-            done.check_continues(key, seed, settings)
+            done.check_same(key, seed, settings)
         queries = problem.queries(seed, self.self_influence)
         columns = Columns(queries.count * width, queries.own.repeat(width))
         settings.require_memory(columns.n_asked, len(columns.own), len(problem.candidates))
@@ -362,79 +361,26 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         learner: Learner = (
             FrozenLearner(*task, q, device) if settings.frozen else ClonedLearner(*task)
         )
+        if learner.averages_effects:
+            settings = settings.for_averaging()
+            settings.require_memory(columns.n_asked, len(columns.own), len(problem.candidates))
         warn_if_redrawn(learner, q, getattr(self, "classes_", None))
         done = done or Progress.begin(key, seed, settings, columns, learner)
         with closing(choose_engine(self.engine, learner, self.device, self.n_jobs)) as engine:
             done, runner = retrain(done, settings, learner, engine, folder, verbose)
         runner.warn_if_failed()
         self.engine_, self.n_fits_ = engine.name, runner.n_fits + (earlier is None)
-        del engine, runner  # their device memory is free for the centre fits
+        del engine, runner  # their device memory is free for the centre fit
 
-        n_centres = self.n_prior_fits if learner.stochastic else 1
-        n_centres *= settings.weight_estimator == "guided"
-        estimate, guide = estimate_weights(done, settings, learner, n_centres, verbose)
+        estimate, guide = estimate_weights(done, settings, learner)
         self._progress: Progress = done
-        self.n_fits_ += n_centres
+        self.n_fits_ += guide is not None and not settings.averaged
         self.candidates_, self.query_indices_ = problem.candidates, queries.indices
         self.output_, self.weight_estimator_ = settings.output, settings.weight_estimator
         self.n_subsets_, self.paired_ = done.tally.n_subsets, settings.paired
         self.noise_variance_ = done.held.noise_variance() if learner.stochastic else 0.0
-        self.omega_ = done.held.omega(columns, estimate, q)
-        self._store_weights(estimate, queries, width)
-        self._validate(guide)
-
-    def _store_weights(self, estimate: Estimate, queries: Queries, width: int) -> None:
-        def by_query(values: Array) -> Array:
-            if width == 1:
-                return values
-            return values.reshape(queries.count, width, -1).transpose(0, 2, 1)
-
-        self.weights_, self.weights_se_ = by_query(estimate.weights), by_query(estimate.errors)
-        self.intercept_ = self._predict(np.zeros((1, len(self.candidates_)), dtype=bool))[0]
-        if queries.selves is not None:
-            columns = self._progress.tally.columns
-            own, entries = np.zeros(columns.n_asked), columns.own_entries()
-            own[entries[0]] = estimate.weights[entries]
-            own = np.r_[own, estimate.own_weights].reshape(-1, *self.weights_.shape[2:])
-            self.self_influence_ = own[queries.selves]
-        self._forecast = estimate.forecast
-        if isinstance(self._forecast, UnbiasedForecast) and self.omega_ > 0:
-            self._forecast = dataclasses.replace(self._forecast, omega=self.omega_)
-
-    def _predict(self, masks: Array, unknown: float = np.nan) -> Array:
-        """From the centre. Where a mask moves a candidate that has no weight, add ``unknown``."""
-        tally, weights = self._progress.tally, self.weights_
-        offsets, stuck = masks - tally.mask_sum / tally.n_subsets, np.isnan(weights[0])
-        stuck = stuck.reshape(len(stuck), -1).any(1)
-        centre = tally.output_sum[: tally.columns.n_asked] / tally.n_subsets
-        result = np.empty((len(masks), len(weights), *weights.shape[2:]))
-        for part in chunks(len(weights), weights[0].size):
-            known = np.nan_to_num(weights[part]) if stuck.any() else weights[part]
-            result[:, part] = np.tensordot(offsets, known, axes=(1, 1))
-        result += centre.reshape(result.shape[1:])
-        result[offsets[:, stuck].any(1)] += unknown
-        return result
-
-    def _validate(self, guide: Guide | None) -> None:
-        held = self._progress.held
-        self.validation_masks_ = held.masks.copy()
-        self.validation_predicted_ = self._predict(held.masks, unknown=0.0)
-        self.validation_retrained_ = held.retrained.reshape(self.validation_predicted_.shape).copy()
-        predicted = self.validation_predicted_.reshape(held.retrained.shape)
-        self.lds_, self.prior_lds_ = mean_rank_correlation(predicted, held.retrained), np.nan
-        if guide is not None:
-            self.prior_lds_ = mean_rank_correlation(held.masks @ guide.weights.T, held.retrained)
-        self.additivity_, ceiling = held.r_squared(predicted)
-        if self.additivity_ < _POOR_ADDITIVITY * max(ceiling, 0):
-            warnings.warn(
-                f"Additivity is poor: the weights predict held-out subsets with R² = "
-                f"{self.additivity_:.2f}, where the noise between runs allows {ceiling:.2f}. "
-                f"Either {self.n_subsets_:,} subsets are too few for {len(self.candidates_):,} "
-                "candidates (see subsets_needed), or the rows' effects do not add up; a larger "
-                "base set helps with both.",
-                UnreliableScoresWarning,
-                stacklevel=4,
-            )
+        self.__dict__.update(weight_attributes(done, estimate, queries, q))
+        self.__dict__.update(check_attributes(done, self.weights_, guide))
 
     def __sklearn_is_fitted__(self) -> bool:
         return "estimator_" in vars(self)

@@ -1,7 +1,7 @@
 """The parameters of a ``LocalDatamodel``, checked and made concrete; the key and seed of a run."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -20,6 +20,9 @@ from memorable.fit.outputs import resolve_output
 from memorable.memory import require_memory
 from memorable.validation import check_flag, check_number, check_option
 
+# The held-out subsets of ``n_validation="auto"``, and the fewest that a small budget cuts them to.
+_HELD_OUT, _FEWEST_HELD_OUT = 32, 4
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -32,11 +35,27 @@ class Settings:
     inclusion_prob: float
     n_repeats: int
     n_draws: int
-    n_held_pairs: int
+    #: ``None`` stands for ``"auto"`` in these two.
+    n_validation: int | None
+    n_prior_fits: int | None
+    #: Whether the guide is the mean of the retrained models' effects.
+    averaged: bool = False
+
+    @property
+    def n_held_pairs(self) -> int:
+        """The pairs of subsets that are held out."""
+        return ((_HELD_OUT if self.n_validation is None else self.n_validation) + 1) // 2
+
+    def for_averaging(self) -> "Settings":
+        """For a learner that needs few subsets, so that a check must be cheap too."""
+        half = self.n_draws if self.paired else self.n_draws // 2
+        few = min(max(half, _FEWEST_HELD_OUT), _HELD_OUT)
+        n_validation = few if self.n_validation is None else self.n_validation
+        return replace(self, n_validation=n_validation, averaged=self.weight_estimator == "guided")
 
     def require_memory(self, n_asked: int, n_columns: int, n_candidates: int) -> None:
         """Refuse results that would not fit."""
-        n_arrays = 2 if self.weight_estimator == "regression" else 3
+        n_arrays = 2 if self.weight_estimator == "regression" else 3 + 3 * self.averaged
         values = n_arrays * n_asked * n_candidates + (n_columns + n_candidates) * (
             8 * min(BLOCK, self.n_draws) + 8 * self.n_held_pairs + 4 * self.n_repeats
         )
@@ -55,8 +74,11 @@ def check_settings(datamodel: Any) -> Settings:
     _check_estimator(datamodel.estimator)
     check_number("n_subsets", datamodel.n_subsets, at_least=2, integer=True)
     check_number("n_repeats", datamodel.n_repeats, at_least=1, integer=True)
-    check_number("n_validation", datamodel.n_validation, at_least=0, integer=True)
-    check_number("n_prior_fits", datamodel.n_prior_fits, at_least=1, integer=True)
+    counts = {}
+    for name, least in (("n_validation", 0), ("n_prior_fits", 1)):
+        value = getattr(datamodel, name)
+        check_number(name, value, at_least=least, integer=True, also=("auto",))
+        counts[name] = None if value == "auto" else int(value)
     check_number("inclusion_prob", datamodel.inclusion_prob, above=0, below=1)
     check_number("verbose", datamodel.verbose, at_least=0, integer=True, also=(True, False))
     check_number("n_jobs", datamodel.n_jobs, integer=True, also=(None,))
@@ -91,7 +113,8 @@ def check_settings(datamodel: Any) -> Settings:
         inclusion_prob=float(datamodel.inclusion_prob),
         n_repeats=int(datamodel.n_repeats),
         n_draws=int(datamodel.n_subsets + 1) // 2 if paired else int(datamodel.n_subsets),
-        n_held_pairs=int(datamodel.n_validation + 1) // 2,
+        n_validation=counts["n_validation"],
+        n_prior_fits=counts["n_prior_fits"],
     )
 
 

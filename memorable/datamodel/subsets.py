@@ -22,7 +22,6 @@ class Stream(IntEnum):
     VALIDATION = 1
     QUERIES = 2
     FULL_FIT = 3
-    CENTRE_FITS = 4
 
 
 def uniforms(key: tuple[int, ...], start: int, count: int) -> Array:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from memorable.devices import CPU, Array, move, surviving_device, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning, name_rows
 from memorable.fit.data import Data
+from memorable.fit.effects import Effects
 from memorable.fit.scores import Linearization, RowScores
 from memorable.fit.stack import NotStackableError, Stack, StackPlan
 from memorable.likelihoods import Likelihood
@@ -22,6 +23,9 @@ from memorable.posterior.base import Posterior
 from memorable.posterior.formulas import trace
 from memorable.rows import Rows
 from memorable.validation import check_option
+
+if TYPE_CHECKING:
+    from memorable.fit.outputs import QueryOutput
 
 CRITERIA = ("residual", "leverage", "lambda", "loo_loss")
 
@@ -40,6 +44,8 @@ class Trainer(ABC):
 
     #: Whether a fit depends on its seed.
     stochastic: ClassVar[bool] = False
+    #: Whether a datamodel's guide is the mean of the effects at its retrained models.
+    averages_effects: ClassVar[bool] = False
 
     @property
     def device(self) -> torch.device:
@@ -175,6 +181,38 @@ class Fit(ABC):
         """The prediction for each of these training rows from a real refit without it."""
         each = tqdm(rows[:, None], desc="Refitting", unit="row", delay=2, leave=False)
         return np.concatenate([self.without(row).predict(self.data.X[row], method) for row in each])
+
+    def candidate_effects(self, X: Rows, measure: "QueryOutput", candidates: Array) -> Array:
+        """Each query's output with each of these sorted training rows minus without, ``(m, N, W)``.
+
+        A row of weight 0 in this fit is put in at the weight that ``data`` gives it, and any other
+        is taken out. W is C for the latent, and else 1. What is not finite counts as 0.
+        """
+        raise NotImplementedError
+
+    def own_effects(self, rows: Array, measure: "QueryOutput") -> Array:
+        """The same for each row's own output, ``(N, W)``; ``measure`` holds the rows' targets."""
+        raise NotImplementedError
+
+    def effects_by_damping(
+        self,
+        X: Rows,
+        measure: "QueryOutput",
+        candidates: Array,
+        dampings: tuple[int, ...],
+        *,
+        own: bool,
+    ) -> Effects:
+        """Both kinds of effect, for a trainer that ``averages_effects``.
+
+        A family with a damping overrides this, and gives effects for each of these ``DAMPINGS``.
+        Any other fills in the two methods above.
+        """
+        effects = self.candidate_effects(X, measure, candidates)[None]
+        if not own:
+            return Effects(effects, None)
+        theirs = replace(measure, target=to_tensor(self.data.target[candidates], self.device))
+        return Effects(effects, self.own_effects(candidates, theirs)[None])
 
     # What every fit gives
 

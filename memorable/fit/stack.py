@@ -43,15 +43,11 @@ class StackPlan:
         trainer = replace(self.fit.trainer, device_name=str(device))
         return replace(self, fit=replace(self.fit, trainer=trainer), device=device)
 
-    def fit_centre(self, seed: int | None) -> "Fit":
-        """The fit with each candidate at ``inclusion_prob`` of its weight."""
-        share = np.full(len(self.candidates), self.inclusion_prob)
-        return self.fit.refit(self.weights(share), seed)
-
     @cached_property
     def centre(self) -> "Fit":
-        """``fit_centre``, once, for a model whose training needs no seed."""
-        return self.fit_centre(None)
+        """The fit with each candidate at ``inclusion_prob`` of its weight."""
+        share = np.full(len(self.candidates), self.inclusion_prob)
+        return self.fit.refit(self.weights(share))
 
 
 class Stack(ABC):

@@ -10,6 +10,6 @@ B-by-B blocks, and residuals are ``(B, T)`` with ``B T = C``. Usually B = C and 
 targets that share one Hessian have B = 1 and T = C.
 """
 
-from memorable.posterior import classwise, gauss_newton, kronecker, weight_space
+from memorable.posterior import classwise, gauss_newton, kronecker, sites, weight_space
 
-__all__ = ["classwise", "gauss_newton", "kronecker", "weight_space"]
+__all__ = ["classwise", "gauss_newton", "kronecker", "sites", "weight_space"]

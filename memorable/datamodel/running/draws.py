@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ _MOST_FAILED, _FIRST_FEW = 0.25, 8
 
 #: Reduces outputs ``(draws, subsets, repeats, columns)`` to what is kept of each draw.
 Summary = Callable[[Array], Array]
+#: The summaries of draws that were trained already, by their numbers.
+Known = dict[int, Array]
 
 
 @dataclass
@@ -37,13 +39,13 @@ class Runner:
     n_fits: int = 0
     n_done: int = 0
     n_failed: int = 0
-    causes: list[str] = field(default_factory=list)
+    cause: str | None = None
 
     def blocks(
-        self, sampler: Sampler, start: int, stop: int, summarize: Summary
+        self, sampler: Sampler, start: int, stop: int, summarize: Summary, known: Known
     ) -> Iterator[tuple[Array, Array]]:
         """The masks and summaries of the draws in this range, without those that failed."""
-        for values in _in_blocks(self._results(sampler, start, stop, summarize)):
+        for values in _in_blocks(self._results(sampler, start, stop, summarize, known)):
             masks, good = sampler.masks(start, start + len(values)), _succeeded(values)
             start += len(values)
             if good.all():
@@ -62,16 +64,16 @@ class Runner:
             )
 
     def _results(
-        self, sampler: Sampler, start: int, stop: int, summarize: Summary
+        self, sampler: Sampler, start: int, stop: int, summarize: Summary, known: Known
     ) -> Iterator[Array]:
         if self.folder is None:
-            yield from self._train(sampler, start, stop, summarize)
+            yield from self._train(sampler, start, stop, summarize, known)
             return
         checkpoint = Checkpoint(self.folder, sampler.stream, self.full_outputs)
-        for first, last in [*checkpoint.spans(), (stop, stop)]:
+        for first, last in [*checkpoint.archives.spans(), (stop, stop)]:
             gap = min(first, stop)
             try:
-                for values in self._train(sampler, start, gap, summarize):
+                for values in self._train(sampler, start, gap, summarize, known):
                     for lo, hi in _stretches(_succeeded(values)):  # a rerun tries failures again
                         checkpoint.add(start + lo, values[lo:hi])
                     start += len(values)
@@ -85,8 +87,17 @@ class Runner:
                 yield stored
 
     def _train(
-        self, sampler: Sampler, start: int, stop: int, summarize: Summary
+        self, sampler: Sampler, start: int, stop: int, summarize: Summary, known: Known
     ) -> Iterator[Array]:
+        for number in [each for each in sorted(known) if start <= each < stop]:
+            yield from self._run(sampler, start, number, summarize)
+            self.progress.total -= sampler.size * sampler.n_repeats
+            self._count(_succeeded(known[number][None]), None)
+            yield known[number][None]
+            start = number + 1
+        yield from self._run(sampler, start, stop, summarize)
+
+    def _run(self, sampler: Sampler, start: int, stop: int, summarize: Summary) -> Iterator[Array]:
         if start >= stop:
             return
         step = self.engine.draws_per_job(stop - start, sampler.size * sampler.n_repeats)
@@ -104,8 +115,7 @@ class Runner:
     def _count(self, good: Array, cause: str | None) -> None:
         self.n_done += len(good)
         self.n_failed += int((~good).sum())
-        if cause and not self.causes:
-            self.causes.append(cause)
+        self.cause = self.cause or cause
         if self.n_failed > _MOST_FAILED * self.n_planned or (
             self.n_failed == self.n_done >= _FIRST_FEW
         ):
@@ -113,7 +123,7 @@ class Runner:
 
     def failures(self) -> str:
         """How many draws failed, and why."""
-        cause = self.causes[0] if self.causes else "it diverged, or gave non-finite outputs"
+        cause = self.cause or "it diverged, or gave non-finite outputs"
         return (
             f"Training failed on {self.n_failed} of {self.n_done} subsets or pairs of subsets "
             f"({cause.rstrip('.')})."

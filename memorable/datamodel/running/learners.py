@@ -17,10 +17,11 @@ from memorable.estimators.foreign.readout import Readout
 from memorable.estimators.pipelines import is_sampler, last_step, leading_steps
 from memorable.estimators.unwrap import unwrap
 from memorable.fit import Fit, NotStackableError, Stack, StackPlan
+from memorable.fit.effects import Effects
 from memorable.fit.influence import Centre
 from memorable.fit.outputs import QueryOutput
 from memorable.likelihoods import Gaussian, Likelihood, categorical
-from memorable.rows import count_rows, join_rows
+from memorable.rows import Rows, count_rows, join_rows
 from memorable.validation import encode_labels
 
 # A latent this many times the size of the targets and of the full model's latents has diverged.
@@ -38,6 +39,8 @@ class Learner(ABC):
 
     #: Whether outputs may differ between runs on one subset.
     stochastic = True
+    #: Whether its models are ``Fit`` values whose effects can be averaged into a guide.
+    averages_effects = False
     #: The weight of each training row, and its position in ``classes_`` for a classifier.
     weight: Array
     codes: Array | None
@@ -54,6 +57,30 @@ class Learner(ABC):
     def refit(self, mask: Array, seed: int) -> Fit:
         """The model that ``latent`` reads, for a learner whose models are ``Fit`` values."""
         raise NotImplementedError
+
+    @property
+    def recorded(self) -> Rows:
+        """The recorded rows, as those fits take them."""
+        raise NotImplementedError
+
+    @property
+    def live(self) -> Array:
+        """Which candidates have any weight."""
+        return np.asarray(self.weight[self.candidates] > 0)
+
+    def mask_of(self, fit: Fit) -> Array:
+        """The ``live`` candidates that one of those fits was trained on."""
+        return np.asarray(fit.weight[self.candidates] > 0)
+
+    def outputs_of(self, fit: Fit) -> Array:
+        """Its ``outputs``."""
+        return self.outputs(fit.latent(self.recorded))
+
+    def effects(self, fit: Fit, n_queries: int, dampings: tuple[int, ...], *, own: bool) -> Effects:
+        """What each candidate does at that fit: to the first recorded rows, and to itself."""
+        measure = dataclasses.replace(self.measure, target=self.measure.target[:n_queries])
+        queries = self.recorded[:n_queries]
+        return fit.effects_by_damping(queries, measure, self.candidates, dampings, own=own)
 
     def stack(self) -> Stack:
         """A trainer for many subsets at once."""
@@ -88,12 +115,17 @@ class FrozenLearner(Learner):
         fit, blocks = subject.fit, [(subject.rows(X), y) for X, y in queries.blocks]
         self.stochastic, self.candidates = fit.trainer.stochastic, problem.candidates
         self.weight, self.codes = fit.weight, fit.data.codes
+        self.averages_effects = fit.trainer.averages_effects
         measures = [QueryOutput.of(fit, X, y, output) for X, y in blocks]
         target = torch.cat([each.target.cpu() for each in measures])
         self.measure = dataclasses.replace(measures[0], target=target)
         rows = join_rows([X for X, _ in blocks])
         self.plan = StackPlan(fit, self.candidates, inclusion_prob, rows, device)
         self._note_full_fit(fit.latent(rows), fit.data.target)
+
+    @property
+    def recorded(self) -> Rows:
+        return self.plan.queries
 
     def latent(self, mask: Array, seed: int) -> Tensor:
         return self.refit(mask, seed).latent(self.plan.queries)
@@ -104,11 +136,10 @@ class FrozenLearner(Learner):
     def stack(self) -> Stack:
         return self.plan.fit.trainer.stack(self.plan)
 
-    def centre(self, seed: int) -> Centre:
+    def centre(self) -> Centre:
         """Fit at the centre, for the one-fit weights of the recorded rows."""
         plan = self.plan
-        fit = plan.fit_centre(seed) if self.stochastic else plan.centre
-        return Centre(fit, plan.queries, self.measure, plan.candidates, plan.inclusion_prob)
+        return Centre(plan.centre, plan.queries, self.measure, plan.candidates, plan.inclusion_prob)
 
 
 class ClonedLearner(Learner):

@@ -12,10 +12,14 @@ from tqdm.auto import tqdm
 from memorable.codec import stored
 from memorable.datamodel.running.draws import Runner
 from memorable.datamodel.running.engines import Engine
+from memorable.datamodel.running.feeding import Fed, Feeder
 from memorable.datamodel.running.learners import FrozenLearner, Learner
 from memorable.datamodel.settings import Settings
-from memorable.datamodel.subsets import Sampler, Stream, exposed_groups, seeds
+from memorable.datamodel.storage.checkpoint import Archives
+from memorable.datamodel.storage.snapshots import Snapshots
+from memorable.datamodel.subsets import Sampler, Stream, exposed_groups
 from memorable.datamodel.weights import holdout
+from memorable.datamodel.weights.averaged import estimate_from_effects
 from memorable.datamodel.weights.guided import Equations, Guide
 from memorable.datamodel.weights.tally import Columns, Estimate, Record, Sums
 from memorable.devices import Array
@@ -37,6 +41,7 @@ class Progress:
     n_held_pairs: int
     tally: Record | Sums
     held: holdout.Holdout
+    fed: Fed = Fed()  # noqa: RUF009
 
     @classmethod
     def begin(
@@ -51,16 +56,14 @@ class Progress:
         )
         return cls(key, seed, 0, 0, kind(columns, n, settings.paired), held)
 
-    def check_continues(self, key: str, seed: int, settings: Settings) -> None:
-        """Require that a warm start is the same experiment, and no shorter."""
+    def check_same(self, key: str, seed: int, settings: Settings) -> None:
+        """Require that a warm start is the same experiment."""
         same_tally = isinstance(self.tally, Sums) == (settings.weight_estimator == "difference")
         if key != self.key or seed != self.seed or not same_tally:
             raise ValueError(
                 "warm_start=True adds subsets to the last fit, but the data or a parameter that "
                 "shapes the subsets has changed since. Set warm_start=False to start again."
             )
-        if settings.n_draws < self.n_draws or settings.n_held_pairs < self.n_held_pairs:
-            raise ValueError("With warm_start=True, n_subsets and n_validation cannot decrease.")
 
 
 def retrain(
@@ -72,6 +75,8 @@ def retrain(
     verbose: bool,
 ) -> tuple[Progress, Runner]:
     """Train the draws that ``done`` lacks. It is left as it is."""
+    if settings.n_draws < done.n_draws or settings.n_held_pairs < done.n_held_pairs:
+        raise ValueError("With warm_start=True, n_subsets and n_validation cannot decrease.")
     n, q = len(learner.candidates), settings.inclusion_prob
     groups = tuple(exposed_groups(learner.weight, learner.codes, learner.candidates).values())
     n_repeats = settings.n_repeats if learner.stochastic else 1
@@ -82,20 +87,27 @@ def retrain(
 
     tally = copy.deepcopy(done.tally) if done.n_draws else done.tally
     pairs, summaries = [done.held.pairs], [done.held.summaries]
+    kept = None if folder is None else Snapshots(Archives(folder, "guide", learner.full_outputs))
+    feeder = Feeder(engine, subsets, tally.columns, kept, verbose)
+    fed = done.fed
+    if settings.averaged:
+        fed = feeder.feed(fed, settings.n_draws, settings.n_prior_fits)
     bar = tqdm(total=total, desc="Retraining", unit="fit", delay=2, disable=not verbose)
     with bar:
         runner = Runner(engine, n_draws + n_pairs, bar, folder, learner.full_outputs)
+        runner.n_fits, runner.cause = feeder.n_fits, feeder.cause
         span = done.n_held_pairs, settings.n_held_pairs
-        for masks, values in runner.blocks(held_out, *span, holdout.summarize):
+        for masks, values in runner.blocks(held_out, *span, holdout.summarize, {}):
             pairs.append(masks)
             summaries.append(values[:, :, : tally.columns.n_asked])
-        for masks, values in runner.blocks(subsets, done.n_draws, settings.n_draws, _mean_output):
+        span = done.n_draws, settings.n_draws
+        for masks, values in runner.blocks(subsets, *span, _mean_output, feeder.outputs(fed)):
             tally.add(masks, values)
     if not tally.n_draws:
         raise ValueError(runner.failures())
     held = holdout.Holdout(np.concatenate(pairs), np.concatenate(summaries), held_out.n_repeats)
-    progress = Progress(done.key, done.seed, settings.n_draws, settings.n_held_pairs, tally, held)
-    return progress, runner
+    counts = settings.n_draws, settings.n_held_pairs
+    return Progress(done.key, done.seed, *counts, tally, held, fed), runner
 
 
 def _mean_output(outputs: Array) -> Array:
@@ -103,24 +115,25 @@ def _mean_output(outputs: Array) -> Array:
 
 
 def estimate_weights(
-    done: Progress, settings: Settings, learner: Learner, n_centres: int, verbose: bool
-) -> tuple[Estimate, Guide | None]:
-    """The weights, 0 for a candidate of weight 0 and NaN for one that never varied."""
-    tally, guide = done.tally, None
-    live = learner.weight[learner.candidates] > 0
+    done: Progress, settings: Settings, learner: Learner
+) -> tuple[Estimate, Array | None]:
+    """The weights and any guide; 0 for a candidate of weight 0, and NaN for one not measured."""
+    tally, live, guide = done.tally, learner.live, None
+    stuck = live & ((tally.mask_sum == 0) | (tally.mask_sum == tally.n_subsets))
     if isinstance(tally, Sums):
         estimate = tally.difference()
+    elif settings.averaged and done.fed.effects is not None:
+        q = settings.inclusion_prob
+        estimate, guide = estimate_from_effects(done.fed.effects, tally, live, q)
+        groups = exposed_groups(learner.weight, learner.codes, learner.candidates).values()
+        stuck &= np.isin(np.arange(len(live)), [each[0] for each in groups if len(each) == 1])
+    elif settings.weight_estimator == "guided" and not settings.averaged:
+        assert isinstance(learner, FrozenLearner)
+        equations, width = Equations(tally, live), learner.full_outputs.shape[1]
+        centred = Guide.of_centre(learner.centre(), tally.columns, width, equations.design.x)
+        estimate, guide = equations.solve(centred), centred.weights
     else:
-        equations = Equations(tally, live)
-        if n_centres:
-            assert isinstance(learner, FrozenLearner)
-            each = seeds(done.seed, Stream.CENTRE_FITS, 0, n_centres).tolist()
-            bar = tqdm(each, desc="Centre fits", unit="fit", delay=2, disable=not verbose)
-            centres = (learner.centre(seed) for seed in bar)
-            width = learner.full_outputs.shape[1]
-            guide = Guide.average(centres, tally.columns, width, equations.design.x)
-        estimate = equations.solve(guide)
-    stuck = live & ((tally.mask_sum == 0) | (tally.mask_sum == tally.n_subsets))
+        estimate = Equations(tally, live).solve(None)
     extra = tally.columns.own[tally.columns.n_asked :]
     for chosen, value in ((~live, 0.0), (stuck, np.nan)):
         estimate.weights[:, chosen] = estimate.errors[:, chosen] = value

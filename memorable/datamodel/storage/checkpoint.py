@@ -3,7 +3,7 @@
 A run has a folder of its own, named by its key and seed. Each file in it is a NumPy archive
 ``STREAM-START-STOP.npz`` that stands alone, with no pickles in it: ``version``, ``label`` (its
 own folder and name), ``probe`` (a few outputs of the full model) and ``values`` (one entry per
-draw). The archive's checksums reveal damage.
+draw), or the sums of ``snapshots.py`` in their place. The archive's checksums reveal damage.
 """
 
 import errno
@@ -14,6 +14,7 @@ import uuid
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -55,15 +56,12 @@ def _warn_unwritten(folder: Path, error: OSError) -> None:
     )
 
 
-class Checkpoint:
-    """The files of one stream of one run."""
+class Archives:
+    """The files of one run whose names start with one word."""
 
-    def __init__(self, folder: Path, stream: Stream, full_outputs: Array) -> None:
-        self.folder, self.prefix = folder, stream.name.lower()
+    def __init__(self, folder: Path, prefix: str, full_outputs: Array) -> None:
+        self.folder, self.prefix = folder, prefix
         self.probe, self._width = full_outputs.ravel()[:_PROBED_OUTPUTS], full_outputs.shape[1]
-        self._waiting: list[Array] = []
-        self._start = self._stop = 0
-        self._began = self._written = time.monotonic()
         self._drift_reported = self._failure_reported = False
 
     def spans(self) -> list[tuple[int, int]]:
@@ -72,16 +70,19 @@ class Checkpoint:
         matches = (pattern.fullmatch(name) for name in os.listdir(self.folder))
         return sorted((int(match[1]), int(match[2])) for match in matches if match)
 
-    def read(self, start: int, stop: int) -> Array | None:
-        """One file's values. A damaged file is named and removed, and gives ``None``."""
-        path = self._path(start, stop)
+    def read(self, start: int, stop: int) -> dict[str, Array] | None:
+        """One file's arrays. A damaged file is named and removed, and gives ``None``."""
+        path = self.path(start, stop)
         try:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
                 version = int(archive["version"])
                 if version <= FORMAT_VERSION:
-                    values: Array = archive["values"]
-                    probe = archive["probe"]
-                    if archive["label"] != self._label(path) or len(values) != stop - start:
+                    arrays = {name: archive[name] for name in archive if name != "version"}
+                    probe, count = (
+                        arrays.pop("probe"),
+                        len(arrays.get("values", range(start, stop))),
+                    )
+                    if arrays.pop("label") != self._label(path) or count != stop - start:
                         raise ValueError("it belongs to other subsets")
         except (PermissionError, MemoryError):
             raise
@@ -100,33 +101,16 @@ class Checkpoint:
                 f"{FORMAT_VERSION}. Upgrade scikit-memorable."
             )
         self._check_drift(probe)
-        return values
+        return arrays
 
-    def add(self, start: int, values: Array) -> None:
-        """Keep the values of the draws from ``start`` on; they reach the disk soon."""
-        if start != self._stop:
-            self.flush()
-        if not self._waiting:
-            self._start = start
-        self._waiting.append(values)
-        self._stop = start + len(values)
-        now = time.monotonic()
-        patience = np.clip((now - self._began) / 100, _SOONEST_SECONDS, _LATEST_SECONDS)
-        size = (self._stop - self._start) * values[0].nbytes
-        if now - self._written >= patience or size >= _MOST_WAITING_BYTES:
-            self.flush()
-
-    def flush(self) -> None:
-        """Write what is waiting. A file appears whole or not at all."""
-        if not self._waiting:
-            return
-        values, self._waiting = np.concatenate(self._waiting), []
-        path = self._path(self._start, self._start + len(values))
-        partial = self.folder / f"{uuid.uuid4().hex}.partial"
+    def write(self, start: int, stop: int, arrays: dict[str, Array]) -> bool:
+        """Write a file, whole or not at all, and say whether it is there."""
+        path, partial = self.path(start, stop), self.folder / f"{uuid.uuid4().hex}.partial"
+        heading = {"version": FORMAT_VERSION, "label": self._label(path), "probe": self.probe}
+        contents: dict[str, Any] = heading | arrays
         try:
             with partial.open("wb") as file:
-                label = self._label(path)
-                np.savez(file, version=FORMAT_VERSION, label=label, probe=self.probe, values=values)
+                np.savez(file, **contents)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
@@ -134,12 +118,14 @@ class Checkpoint:
             if not self._failure_reported:
                 _warn_unwritten(self.folder, error)
             self._failure_reported = True
+            return False
         finally:
             with suppress(OSError):
                 partial.unlink()
-        self._written = time.monotonic()
+        return True
 
-    def _path(self, start: int, stop: int) -> Path:
+    def path(self, start: int, stop: int) -> Path:
+        """The file of these draws."""
         return self.folder / f"{self.prefix}-{start:09d}-{stop:09d}.npz"
 
     def _label(self, path: Path) -> str:
@@ -162,3 +148,39 @@ class Checkpoint:
                 UnreliableScoresWarning,
                 stacklevel=2,
             )
+
+
+class Checkpoint:
+    """The results of one stream of one run."""
+
+    def __init__(self, folder: Path, stream: Stream, full_outputs: Array) -> None:
+        self.archives = Archives(folder, stream.name.lower(), full_outputs)
+        self._waiting: list[Array] = []
+        self._start = self._stop = 0
+        self._began = self._written = time.monotonic()
+
+    def read(self, start: int, stop: int) -> Array | None:
+        """One file's values, unless it is damaged."""
+        arrays = self.archives.read(start, stop)
+        return None if arrays is None else arrays["values"]
+
+    def add(self, start: int, values: Array) -> None:
+        """Keep the values of the draws from ``start`` on; they reach the disk soon."""
+        if start != self._stop:
+            self.flush()
+        if not self._waiting:
+            self._start = start
+        self._waiting.append(values)
+        self._stop = start + len(values)
+        now = time.monotonic()
+        patience = np.clip((now - self._began) / 100, _SOONEST_SECONDS, _LATEST_SECONDS)
+        size = (self._stop - self._start) * values[0].nbytes
+        if now - self._written >= patience or size >= _MOST_WAITING_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write what is waiting."""
+        if self._waiting:
+            values, self._waiting = np.concatenate(self._waiting), []
+            self.archives.write(self._start, self._start + len(values), {"values": values})
+            self._written = time.monotonic()

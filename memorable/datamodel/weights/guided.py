@@ -1,6 +1,5 @@
 """The ``"regression"`` and ``"guided"`` estimators: from a record of equations to weights."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,33 +20,32 @@ _DECISIVE = 2.0
 
 @dataclass(frozen=True)
 class Guide:
-    """The one-fit formula's weights."""
+    """The weights that a formula gives."""
 
     #: ``(n_asked, N)``
     weights: Array
     #: For the other columns, their own weights and their predictions ``(rank, columns)`` only.
     own_weights: Array
     predictions: Array
+    #: The asked columns' predictions ``(rank, n_asked)``, unless the weights give them.
+    asked_predictions: Array | None = None
 
     @classmethod
-    def average(cls, centres: Iterable[Centre], columns: Columns, width: int, x: Array) -> "Guide":
-        """The mean over centre fits, for ``width`` columns to a row and the equations ``x``."""
+    def of_centre(cls, centre: Centre, columns: Columns, width: int, x: Array) -> "Guide":
+        """From the centre fit, for ``width`` columns to a row and the equations ``x``."""
         n_asked, extra = columns.n_asked, columns.own[columns.n_asked :]
         weights, others = np.zeros((n_asked, x.shape[1])), slice(n_asked // width, None)
-        own, predictions, count = np.zeros(len(extra)), np.zeros((len(x), len(extra))), 0
-        for centre in centres:
-            count += 1
-            # Each call is a pass over the candidates, so these chunks are larger than usual.
-            for rows in chunks(n_asked // width, x.shape[1] * width // 4):
-                part = np.moveaxis(centre.effects(rows), 1, -1).reshape(-1, x.shape[1])
-                weights[rows.start * width : rows.stop * width] += part
-            if len(extra):
-                own += centre.own_effects(others, extra[::width]).ravel()
-            if predictions.size:
-                mixed = centre.mixed_effects(others, x)
-                predictions += np.moveaxis(mixed, 1, 0).reshape(predictions.shape)
-        weights /= count
-        return cls(weights, own / count, predictions / count)
+        own, predictions = np.zeros(len(extra)), np.zeros((len(x), len(extra)))
+        # Each call is a pass over the candidates, so these chunks are larger than usual.
+        for rows in chunks(n_asked // width, x.shape[1] * width // 4):
+            part = np.moveaxis(centre.effects(rows), 1, -1).reshape(-1, x.shape[1])
+            weights[rows.start * width : rows.stop * width] = part
+        if len(extra):
+            own = centre.own_effects(others, extra[::width]).ravel()
+        if predictions.size:
+            mixed = centre.mixed_effects(others, x)
+            predictions = np.moveaxis(mixed, 1, 0).reshape(predictions.shape)
+        return cls(weights, own, predictions)
 
     def spread(self, columns: Columns) -> Array | None:
         """Prior variances that follow the size of each candidate's effect on other rows."""
@@ -64,16 +62,19 @@ class Guide:
 class Equations:
     """A record, reduced to at most N orthogonal equations that say as much about the weights."""
 
-    def __init__(self, record: Record, live: Array) -> None:
+    def __init__(self, record: Record, live: Array, beside: Array | None = None) -> None:
+        """``beside`` has more values for each draw, which are reduced as the outputs are."""
         x, y = record.equations()
         x *= live
+        both = (y, y[:, :0] if beside is None else beside)
         if len(x) <= x.shape[1]:
             values, vectors = principal_axes(x @ x.T)
-            reduced, self.y = vectors.T @ x, vectors.T @ y
+            reduced, self.y, self.beside = (vectors.T @ each for each in (x, *both))
         else:
             values, vectors = principal_axes(x.T @ x)
             roots = np.sqrt(values)[:, None]
-            reduced, self.y = roots * vectors.T, vectors.T @ (x.T @ y) / roots
+            reduced = roots * vectors.T
+            self.y, self.beside = (vectors.T @ (x.T @ each) / roots for each in both)
         self.columns = record.columns
         self.design = Design(reduced, values, np.ones(x.shape[1]), record.n_equations)
         self.rest = np.zeros(y.shape[1])
@@ -83,8 +84,8 @@ class Equations:
         self.varied = np.asarray(x.any(0))
         reduced *= self.varied
 
-    def solve(self, guide: Guide | None) -> Estimate:
-        """Regress every column."""
+    def solve(self, guide: Guide | None, believed: Array | None = None) -> Estimate:
+        """Regress every column. ``believed`` is a guess at the variance of each one's equations."""
         design, columns, n_candidates = self.design, self.columns, len(self.varied)
         asked, extra = slice(columns.n_asked), slice(columns.n_asked, None)
         weights, errors = np.zeros((2, columns.n_asked, n_candidates))
@@ -92,11 +93,14 @@ class Equations:
         if not self.varied.any():
             return Estimate(weights, errors, own, ShrunkForecast(np.nan, design.spread, 0, 1))
 
-        predicted = None if guide is None else design.x @ guide.weights.T
-        fit, rotation = Regression(design, self._targets(asked, predicted, None)), None
+        predicted = None if guide is None else guide.asked_predictions
+        if guide is not None and predicted is None:
+            predicted = design.x @ guide.weights.T
+        first, second = (None, None) if believed is None else (believed[asked], believed[extra])
+        fit, rotation = Regression(design, self._targets(asked, predicted, None), first), None
         if guide is not None and (spread := guide.spread(columns)) is not None:
             other_design, turn = design.respread(spread)
-            other = Regression(other_design, self._targets(asked, predicted, turn))
+            other = Regression(other_design, self._targets(asked, predicted, turn), first)
             if other.evidence > fit.evidence + _DECISIVE:
                 fit, rotation = other, turn
         for part in chunks(columns.n_asked, 16 * n_candidates):
@@ -105,7 +109,7 @@ class Equations:
         if len(own):
             targets = self._targets(extra, None if guide is None else guide.predictions, rotation)
             along = 0.0 if guide is None else guide.own_weights
-            own = Regression(fit.design, targets).own_weights(along)
+            own = Regression(fit.design, targets, second).own_weights(along)
 
         forecast = ShrunkForecast(
             omega=columns.mean_over_others(weights) + columns.mean_over_others(errors),

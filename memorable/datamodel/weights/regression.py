@@ -24,6 +24,8 @@ _LOG_ODDS = np.r_[np.arange(-9, 7, 0.5), np.arange(7, 24, 1.5)]
 _SIGNAL, _NOISE = expit(_LOG_ODDS), expit(-_LOG_ODDS)
 _START = _SIGNAL * _NOISE + 0.03
 _TINY = 1e-300
+# A guess at a column's variance counts as so many equations, within this factor of what they say.
+_BELIEF_EQUATIONS, _BELIEF_RANGE = 4, 10
 
 
 def _ratio(top: Array, bottom: Array) -> Array:
@@ -103,7 +105,7 @@ class _Products(NamedTuple):
 class Regression:
     """The posterior of every column's weights."""
 
-    def __init__(self, design: Design, targets: Targets) -> None:
+    def __init__(self, design: Design, targets: Targets, believed: Array | None = None) -> None:
         self.design, self.targets = design, targets
         self.signal, self.noise, self.evidence = self._shares()
         products = self._products(self.signal, self.noise, paired_off=True)
@@ -111,6 +113,11 @@ class Regression:
         variance = squares / np.maximum(freedom - 2, 1) * (freedom > 0)
         #: Multiplies both shares. Its posterior has no mean until three equations are left over.
         self.variance = np.where(freedom > 2, variance, np.nan)
+        if believed is not None:
+            bounds = variance / _BELIEF_RANGE, variance * _BELIEF_RANGE
+            believed = np.where(freedom > 2, believed.clip(*bounds), believed)
+            total = squares * (freedom > 0) + _BELIEF_EQUATIONS * believed
+            self.variance = variance = total / (freedom.clip(min=0) + _BELIEF_EQUATIONS)
 
         _, yg, gg = products.beside_own()
         self.scale, self.scale_variance = _pooled_scales(_ratio(yg, gg), _ratio(variance, gg), gg)

@@ -95,6 +95,13 @@ class Record(Tally):
         self.x.append((2 * x).astype(np.int8))
         self.y.append(np.ascontiguousarray(y))
 
+    def restated(self, kept: Array, y: Array | None = None) -> "Record":
+        """The equations of the ``kept`` draws alone; with other values, if ``y`` is given."""
+        other = Record(self.columns, len(self.mask_sum), self.paired)
+        other.x, other.n_draws = [np.concatenate(self.x)[kept]], int(kept.sum())
+        other.y = [(np.concatenate(self.y) if y is None else y)[kept]]
+        return other
+
     def equations(self) -> tuple[Array, Array]:
         """New arrays ``(draws, N)`` and ``(draws, columns)``, with the constant taken out."""
         x, y = np.concatenate(self.x) / 2, np.concatenate(self.y)

@@ -17,17 +17,20 @@ from memorable.families.net.treatment import last_layer
 from memorable.fit import Data, Linearization
 from memorable.likelihoods import Likelihood
 from memorable.memory import fits_in_memory, require_memory
-from memorable.posterior import gauss_newton, kronecker
+from memorable.posterior import gauss_newton, kronecker, sites
 from memorable.posterior.base import Posterior
 from memorable.posterior.formulas import removal_gain
+from memorable.posterior.jacobians import JacobianMap
 from memorable.rows import Rows
 
-HESSIANS = ("auto", "exact", "kron", "last_layer", "diag")
+HESSIANS = ("auto", "exact", "sites", "kron", "last_layer", "diag")
 
 # "auto" is exact up to this many multiplications, a second or two on a laptop.
 _EXACT_WORK = 4e10
 # The last layer is exact up to this many weights, or rows times outputs, and Kronecker past it.
 _EXACT_HEAD = 8192
+# The products that the variances of all the rows may take, which sets the number of sites.
+_SITES_WORK = 2e11
 _PRECISION_RANGE = (1e-6, 1e8)
 
 
@@ -77,9 +80,11 @@ class Laplace:
     """The Gauss-Newton matrix of a trained network, before any prior is added."""
 
     def __init__(self, network: Network, method: Method, data: Data, likelihood: Likelihood):
-        dtype = network.latent_dtype if method.exact else network.dtype
+        few = method.name == "sites" and len(data.weight) * network.n_latent <= sites.FEWEST_SITES
+        dtype = network.latent_dtype if method.exact or few else network.dtype
         self.network = network = dataclasses.replace(network, layout=method.layout, dtype=dtype)
         self._X, self._exact = data.X, method.exact
+        self._held: Tensor | None = None
         self._latent = network.latent(data.X)
         self._residual = likelihood.residual(self._latent, to_tensor(data.target, network.device))
         self._curvature = likelihood.curvature(self._latent)
@@ -97,7 +102,10 @@ class Laplace:
         self._posterior: Callable[[float], Posterior]
         if method.exact:
             self._factor_exactly(X, root)
+        elif method.name == "sites":
+            self._keep_sites(data, network if few else sites.Folded(network))
         else:
+            self._held = self._curvature.new_zeros(()).expand(self._curvature.shape)
             if any(positions > 1 for positions in method.layout.matrices.values()):
                 root = kronecker.sketched(root)  # such layers pay in full for every direction
             bases = None if method.name == "diag" else kronecker.eigenbases(network, X, root)
@@ -119,6 +127,15 @@ class Laplace:
             )
         self._spectrum = lambda: torch.linalg.eigvalsh(gram)
 
+    def _keep_sites(self, data: Data, jacobians: JacobianMap) -> None:
+        n, n_latent = self._latent.shape
+        most = sites.affordable(jacobians, data.X, n * n_latent, _SITES_WORK, self.network.device)
+        kept = sites.Sites.choose(jacobians, data.X, self._curvature, data.weight, most, 0.0)
+        weight = to_tensor(np.where(data.weight > 0, data.weight, 1), self.network.device)
+        self._held = kept.held(np.arange(n)) / weight[:, None, None]
+        self._posterior = lambda delta: kept.posterior(data.X, delta)
+        self._spectrum = lambda: torch.linalg.eigvalsh(kept.gram)
+
     def best_precision(self) -> float:
         """The delta that maximises the marginal likelihood at these weights.
 
@@ -139,11 +156,10 @@ class Laplace:
     def linearization(self, precision: float) -> Linearization:
         """The fit under this prior. Call it once, and last: it uses up the matrix."""
         posterior, curvature = self._posterior(precision), self._curvature
-        held = None if self._exact else curvature.new_zeros(()).expand(curvature.shape)
         variance = posterior.variance(self._X)
         gain = None
-        if isinstance(posterior, gauss_newton.ExactFunctions):
+        if self._exact and isinstance(posterior, gauss_newton.ExactFunctions):
             gain = removal_gain(variance, torch.zeros_like(variance))  # for rows of weight 0
             gain[self._learned] = posterior.gains(variance[self._learned])
         fit = (self._latent, self._residual, curvature, variance)
-        return Linearization(posterior, *fit, held, gain)
+        return Linearization(posterior, *fit, self._held, gain)

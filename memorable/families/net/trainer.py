@@ -16,6 +16,9 @@ from memorable.families.net.recipe import Recipe
 from memorable.families.net.stack import NetStack
 from memorable.families.net.training import Extra, Net, train
 from memorable.fit import Data, Fit, Linearization, Stack, StackPlan, Trainer
+from memorable.fit.effects import Effects
+from memorable.fit.outputs import QueryOutput
+from memorable.fit.site_effects import site_effects
 from memorable.modules import duplicate
 from memorable.rows import Rows
 
@@ -33,7 +36,7 @@ class NetTrainer(Trainer):
     network: Network
     method: Method
 
-    stochastic = True
+    stochastic = averages_effects = True
 
     def train(self, weight: Array, seed: int | None = None, near: Any = None) -> "NetFit":
         if near is not None and not self.recipe.n_epochs:
@@ -97,6 +100,18 @@ class NetFit(Fit):
 
     def linearize(self) -> Linearization:
         return self.laplace().linearization(self.trainer.recipe.precision)
+
+    def effects_by_damping(
+        self,
+        X: Rows,
+        measure: QueryOutput,
+        candidates: Array,
+        dampings: tuple[int, ...],
+        *,
+        own: bool,
+    ) -> Effects:
+        network, delta = move(self.network, self.device), self.trainer.recipe.precision
+        return site_effects(self, network, delta, X, measure, candidates, dampings, own=own)
 
 
 def carry_on(
