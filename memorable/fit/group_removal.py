@@ -1,7 +1,7 @@
 """Leaving out each group in turn, as a whole."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from memorable.devices import CPU, Array, move, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.fit.change import Change
-from memorable.fit.fit import Fit
+from memorable.fit.fit import RELIABLE_STEP, Fit
 from memorable.fit.groups import Groups
 from memorable.fit.long_steps import untrusted
 from memorable.memory import chunks
@@ -20,6 +20,10 @@ from memorable.rows import Rows
 
 # A step that moves none of its group's own latents by this much is trusted without a check.
 _PLAINLY_SHORT = 0.3
+# That check is a pass over all rows. A group of up to this many is judged as a row is, by length.
+_SMALL = 8
+# Small groups are solved together, up to this many latents at a time.
+_BATCHED_LATENTS = 256
 
 
 @dataclass(frozen=True)
@@ -86,12 +90,16 @@ class GroupRemoval:
     @classmethod
     def by_steps(cls, fit: Fit, groups: Groups) -> "GroupRemoval":
         """One step for each group, with no verdict on it. A group of one row has its step."""
-        steps, shift = (
-            fit.scores.steps.clone(),
-            fit.scores.linearization.latent - fit.scores.loo_latent,
-        )
-        for rows, change in _each_group(fit, groups):
-            steps[rows], shift[rows] = move(change.steps(), CPU)
+        scores, posterior, X = fit.scores, fit.posterior, fit.rows
+        steps, shift = scores.steps.clone(), scores.shift.clone()
+        for size, rows in _batches(groups, steps.shape[1]):
+            at = to_tensor(rows, CPU, None)
+            rest = X[rows], *move((scores.held(at), scores.pull(at)), fit.device)
+            one = len(rows) == size
+            found = posterior.joint_steps(*rest) if one else posterior.steps_by_group(*rest, size)
+            steps[at], shift[at] = move(found, CPU)
+        weights = to_tensor(groups.totals(fit.weight)[groups.codes, None], fit.device)
+        shift += (weights * fit.drift(X)).cpu()
         return cls(fit, groups, steps, shift, np.zeros(len(groups), dtype=bool))
 
     def loo_predict(self, method: str) -> Array:
@@ -131,19 +139,22 @@ class GroupRemoval:
 
     def _variance(self) -> Tensor:
         variance = self.fit.loo_variance().cpu()
-        for rows, change in _each_group(self.fit, self.groups):
-            variance[rows] = change.at(change.Z)[1]().cpu()
+        several = np.flatnonzero(self.groups.sizes > 1).tolist()
+        for group in tqdm(several, desc="Variances", unit="group", delay=5, leave=False):
+            change = Change.without(self.fit, self.groups.rows(group))
+            variance[to_tensor(change.leaving, CPU, None)] = change.at(change.Z)[1]().cpu()
         return variance.to(self.fit.device)
 
     def _too_long(self, among: Array, method: str) -> Array:
         """The groups whose step is in doubt at their own rows, where it moves the latent most."""
         fit, groups = self.fit, self.groups
-        alone = groups.sizes == 1
-        long: Array = among & alone & (groups.totals(fit.unreliable) > 0)
+        long: Array = among & (groups.sizes == 1) & (groups.totals(fit.unreliable) > 0)
         if fit.quadratic:
             return long
-        far = groups.totals(to_numpy(fit.likelihood.step_length(self.shift) > _PLAINLY_SHORT)) > 0
-        doubtful = np.flatnonzero(among & ~alone & far).tolist()
+        length, small = to_numpy(fit.likelihood.step_length(self.shift)), groups.sizes <= _SMALL
+        long |= among & small & (groups.totals(length > RELIABLE_STEP) > 0)
+        far = groups.totals(length > _PLAINLY_SHORT) > 0
+        doubtful = np.flatnonzero(among & ~small & far).tolist()
         for group in tqdm(doubtful, desc="Checking", unit="group", delay=5, leave=False):
             change = Change.without(fit, groups.rows(group))
             fall = self.shift[to_tensor(change.leaving, CPU, None)].to(fit.device)
@@ -151,13 +162,14 @@ class GroupRemoval:
         return long
 
 
-def _each_group(fit: Fit, groups: Groups) -> Iterator[tuple[Tensor, Change]]:
-    """Each group of several rows."""
-    fit.data.check_unchanged()
-    several = np.flatnonzero(groups.sizes > 1).tolist()
-    for group in tqdm(several, desc="Leaving out", unit="group", delay=5, leave=False):
-        rows = groups.rows(group)
-        yield to_tensor(rows, CPU, None), Change.without(fit, rows)
+def _batches(groups: Groups, n_outputs: int) -> Iterable[tuple[int, Array]]:
+    """A size, and the rows of one or more groups of that size; groups of one row are left out."""
+    batches = []
+    for size in np.unique(groups.sizes[groups.sizes > 1]).tolist():
+        rows, count = groups.of_size(size), max(1, _BATCHED_LATENTS // (size * n_outputs))
+        batches += [(size, rows[at : at + count].ravel()) for at in range(0, len(rows), count)]
+    bar: Iterable[tuple[int, Array]] = tqdm(batches, desc="Leaving out", delay=5, leave=False)
+    return bar
 
 
 def _sole_holders(fit: Fit, groups: Groups) -> Array:

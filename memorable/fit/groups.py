@@ -68,6 +68,11 @@ class Groups:
         order, starts = self._sorted
         return order[starts[run.start] : starts[run.stop]]
 
+    def of_size(self, size: int) -> Array:
+        """The rows ``(g, size)`` of the groups that have exactly so many."""
+        order, starts = self._sorted
+        return np.asarray(order[starts[:-1][self.sizes == size, None] + np.arange(size)])
+
     def name(self, chosen: Array, most: int = 10) -> str:
         """The groups where the mask ``chosen`` holds, as text for a message."""
         labels = self.labels[chosen]

@@ -55,7 +55,7 @@ def _next_step(change: Change, X: Rows) -> Tensor:
     everyone, target = fit.rows, to_tensor(fit.data.target, fit.device)
     kept = scores.weight.index_fill(0, to_tensor(change.leaving, CPU, None), 0)
     before, kept = move((scores.linearization.latent, kept), fit.device)
-    fall = posterior.remove(everyone, Z, held, pull)[0]
+    fall = posterior.total_effect(everyone, Z, posterior.joint_steps(Z, held, pull)[0])
     # What the step left undone: the part of each residual's change that is not linear.
     left = likelihood.residual(before - fall, target) - likelihood.residual(before, target)
     left = kept[:, None, None] * (

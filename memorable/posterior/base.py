@@ -78,6 +78,21 @@ class Posterior(ABC):
         fall = self.remove(Z, Z, curvature, residual)[0]
         return residual + product(curvature, fall.reshape(residual.shape)), fall
 
+    def steps_by_group(
+        self, Z: Rows, curvature: Tensor, residual: Tensor, size: int
+    ) -> tuple[Tensor, Tensor]:
+        """``joint_steps`` for each run of ``size`` rows alone. It visits all pairs of ``Z``."""
+        within = self.covariance_by_group(Z, size)
+        gain = removal_gain(within, block_diagonal(curvature.unflatten(0, (-1, size))))
+        steps = gain @ residual.reshape(*within.shape[:2], -1)
+        return steps.reshape(residual.shape), (within @ steps).reshape(len(residual), -1)
+
+    def covariance_by_group(self, Z: Rows, size: int) -> Tensor:
+        """``covariance`` within each of g runs of ``size`` rows: ``(g, size B, size B)``."""
+        count, pairs = Z.shape[0] // size, self.covariance(Z, Z)
+        width = size * pairs.shape[1]
+        return pairs.reshape(count, width, count, width).diagonal(dim1=0, dim2=2).movedim(2, 0)
+
     def remove(
         self, X: Rows, Z: Rows, curvature: Tensor, residual: Tensor
     ) -> tuple[Tensor, Callable[[], Tensor]]:

@@ -94,6 +94,12 @@ class Diagonal(SeparateOutputs):
         steps = product(removal_gain(self.variance(Z), curvature), residual)
         return steps, self.total_effect(Z, Z, steps)
 
+    def steps_by_group(
+        self, Z: Rows, curvature: Tensor, residual: Tensor, size: int
+    ) -> tuple[Tensor, Tensor]:
+        steps = product(removal_gain(self.variance(Z), curvature), residual)
+        return super().steps_by_group(Z, torch.zeros_like(curvature), steps, size)
+
     def remove(
         self, X: Rows, Z: Rows, curvature: Tensor, residual: Tensor
     ) -> tuple[Tensor, Callable[[], Tensor]]:

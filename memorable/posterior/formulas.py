@@ -68,6 +68,6 @@ def centre_step(
 
 
 def block_diagonal(blocks: Tensor) -> Tensor:
-    """``(k, B, B)`` blocks as one ``(k B, k B)`` matrix."""
-    size = blocks.shape[0] * blocks.shape[1]
-    return torch.diag_embed(blocks.permute(1, 2, 0), dim1=0, dim2=2).reshape(size, size)
+    """``(..., k, B, B)`` blocks as one ``(..., k B, k B)`` matrix."""
+    spread = torch.diag_embed(blocks.movedim(-3, -1), dim1=-4, dim2=-2)
+    return spread.flatten(-4, -3).flatten(-2)

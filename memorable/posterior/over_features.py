@@ -1,16 +1,20 @@
 """What the posteriors share whose model is linear in features: a sum of rows is one solve."""
 
 from abc import abstractmethod
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from memorable.devices import Array
+from memorable.devices import Array, to_tensor
 from memorable.memory import chunks
 from memorable.posterior.base import Posterior, project
 from memorable.posterior.features import FeatureMap
 from memorable.rows import Rows
+
+# Runs of up to this many rows, on average, are not worth a matrix product each.
+_SHORT_RUN = 32
 
 
 class OverFeatures(Posterior):
@@ -24,11 +28,16 @@ class OverFeatures(Posterior):
 
     def weight_steps(self, Z: Rows, steps: Tensor, sizes: Array) -> Tensor:
         """The change of the weights ``(G, C, d)`` behind ``summed_effects``."""
-        pulls, (_, size, n_targets) = [], steps.shape
-        for stop, count in zip(np.cumsum(sizes).tolist(), sizes.tolist(), strict=True):
-            run = slice(stop - count, stop)
-            pulls.append(self.feature_map(Z[run]).transposed_times(steps[run].flatten(1)).T)
-        solved = self.solve(torch.stack(pulls).reshape(len(sizes) * n_targets, size, -1))
+        (k, size, n_targets), flat, features = steps.shape, steps.flatten(1), self.feature_map(Z)
+        pulls = flat.new_zeros(len(sizes), flat.shape[1], features.shape[1])
+        if k <= _SHORT_RUN * len(sizes):
+            runs = to_tensor(np.repeat(np.arange(len(sizes)), sizes), flat.device, None)
+            for rows, phi in features.chunks(pulls[0].numel()):
+                pulls.index_add_(0, runs[rows], flat[rows, :, None] * phi[:, None])
+        else:
+            for place, (start, stop) in enumerate(pairwise([0, *np.cumsum(sizes).tolist()])):
+                pulls[place] = self.feature_map(Z[start:stop]).transposed_times(flat[start:stop]).T
+        solved = self.solve(pulls.reshape(len(sizes) * n_targets, size, -1))
         return solved.reshape(len(sizes), size * n_targets, -1)
 
     def summed_effects(self, X: Rows, Z: Rows, steps: Tensor, sizes: Array) -> Tensor:
