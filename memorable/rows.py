@@ -31,6 +31,8 @@ def count_rows(X: Any) -> int:
 
 def join_rows(parts: Sequence[Matrix]) -> Matrix:
     """A copy of these rows, one part after another; sparse if any part is."""
+    if hasattr(parts[0], "join"):
+        return parts[0].join(parts[1:])
     if any(sparse.issparse(part) for part in parts):
         return sparse.vstack([sparse.csr_array(part) for part in parts], format="csr")
     return np.concatenate(parts)

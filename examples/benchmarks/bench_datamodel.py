@@ -4,12 +4,12 @@ import time
 import warnings
 
 import numpy as np
-from common import load_cifar_features, load_mnist, peak_memory, run
+from common import load_cifar_features, peak_memory, run
 from scipy.stats import spearmanr
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression, RidgeCV
 
-from memorable import LocalDatamodel, MemorableLogistic, MemorableNet, plan_budget
+from memorable import LocalDatamodel, MemorableLogistic, plan_budget
 
 warnings.filterwarnings("ignore", "Additivity is poor")
 
@@ -92,36 +92,6 @@ def penalty(args):
         )
 
 
-def network_lds(net, data, args, budgets, n_fresh, n_repeats):
-    """Every fit is counted: the full model, the centre fits and the subsets."""
-    fresh = {"n_validation": n_fresh, "n_repeats": n_repeats, "random_state": 1}
-    with warnings.catch_warnings(action="ignore"):  # only its held-out subsets are wanted
-        truth = datamodel(net, data, args, n_subsets=2, weight_estimator="difference", **fresh)
-    print(f"truth: the mean of {n_repeats} runs on each of {n_fresh} subsets;", end=" ")
-    print(f"noise variance {truth.noise_variance_:.4f}, omega {truth.omega_:.4f}")
-    for n_fits, settings in budgets:
-        n_subsets = (
-            n_fits - 1 - settings.get("n_prior_fits", 4 * ("weight_estimator" not in settings))
-        )
-        model = datamodel(net, data, args, n_subsets=n_subsets // 2 * 2, **settings)
-        score = lds(model.predict_subset(truth.validation_masks_), truth.validation_retrained_)
-        print(f"{n_fits} fits {settings}: LDS {score:.3f}", flush=True)
-
-
-def mlp(args):
-    net = MemorableNet(max_epochs=50, device=args.device, random_state=0)
-    budgets = [(128, {}), (128, {"n_prior_fits": 1}), (128, {"paired": False}), (1024, {})]
-    budgets += [(n, {"weight_estimator": "difference"}) for n in (128, 1024)]
-    network_lds(net, digits(), args, budgets, 64, 16)
-
-
-def mnist(args):
-    X, y, X_test, y_test = load_mnist(args.data)
-    data = split(np.r_[X[:5000], X_test[:500]], np.r_[y[:5000], y_test[:500]], 0, 5000, 500)
-    net = MemorableNet(hidden_layer_sizes=(128,), max_epochs=10, device=args.device, random_state=0)
-    network_lds(net, data, args, [(200, {}), (200, {"n_prior_fits": 16})], 32, 5)
-
-
 def published_design(estimator, data, args, reference, **settings):
     """Print what the published experiment reports. ``reference`` holds the true weights."""
     model = datamodel(estimator, data, args, weight_estimator="difference", **settings)
@@ -172,4 +142,4 @@ def add_arguments(parser):
 
 
 if __name__ == "__main__":
-    run([logistic, penalty, mlp, mnist, cifar], __doc__, add_arguments)
+    run([logistic, penalty, cifar], __doc__, add_arguments)

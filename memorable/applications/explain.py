@@ -110,6 +110,10 @@ def _from_datamodel(
             "A classifier's latent does not say which rows support a class. Fit the datamodel "
             "with output='margin'."
         )
+    if hasattr(datamodel, "groups_"):
+        raise ValueError(
+            "This datamodel has weights for groups, not rows. Read weights_[query] beside groups_."
+        )
     rows, index = datamodel.candidates_, row_index(X)
     if can_freeze(datamodel.estimator_):
         subject = unwrap(datamodel.estimator_, X, y)

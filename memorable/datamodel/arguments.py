@@ -8,7 +8,9 @@ from scipy import sparse
 from sklearn.utils import _safe_indexing, indexable
 
 from memorable.datamodel.subsets import Stream, uniforms
+from memorable.datamodel.units import Units
 from memorable.devices import Array
+from memorable.fit.groups import Groups
 from memorable.rows import count_rows, in_row_order, row_index
 from memorable.validation import check_no_missing_targets, check_sample_weight, encode_labels
 
@@ -26,7 +28,7 @@ class Queries:
     count: int
     #: Positions of the queries in the training data, unless they came from ``X_query``.
     indices: Array | None
-    #: For each recorded row, the candidate that it is, or -1.
+    #: For each recorded row, the candidate or the group of candidates that it is in, or -1.
     own: Array
     #: For each candidate, the recorded row that gives its self-influence, if that is wanted.
     selves: Array | None
@@ -39,14 +41,20 @@ class Problem:
     X: Any
     y: Any
     sample_weight: Array | None
-    #: Sorted positions.
-    candidates: Array
+    units: Units
     X_query: Any
     y_query: Any
 
     @classmethod
     def checked(
-        cls, X: Any, y: Any, sample_weight: Any, candidates: Any, X_query: Any, y_query: Any
+        cls,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        candidates: Any,
+        groups: Any,
+        X_query: Any,
+        y_query: Any,
     ) -> "Problem":
         """Check what does not depend on the wrapped estimator."""
         if y is None:
@@ -65,8 +73,15 @@ class Problem:
         elif y_query is not None:
             raise ValueError("y_query needs X_query; the default queries carry their own y.")
         index = row_index(y) if row_index(X) is None else row_index(X)  # a Pipeline keeps y's
-        candidates = in_row_order(candidates, index, "candidates")
-        return cls(X, y, sample_weight, _check_candidates(candidates, n_rows), X_query, y_query)
+        units = Units(_check_candidates(in_row_order(candidates, index, "candidates"), n_rows))
+        if groups is not None:
+            units = Units.grouped(units.rows, Groups.read(groups, n_rows, index))
+        return cls(X, y, sample_weight, units, X_query, y_query)
+
+    @property
+    def candidates(self) -> Array:
+        """Sorted positions of the candidate rows."""
+        return self.units.rows
 
     def check_query_targets(self, output: str, classifies: bool) -> None:
         """Require labels that the output can use."""
@@ -99,6 +114,8 @@ class Problem:
             own = np.array([known.get(key, -1) for key in _row_keys(self.X_query)])
             blocks = [(self.X_query, self.y_query)]
         count, missing = len(own), np.flatnonzero(selves < 0)
+        own = np.where(own >= 0, self.units.members[own], -1)
+        self_influence = self_influence and self.units.groups is None
         if self_influence and len(missing):
             selves[missing] = count + np.arange(len(missing))
             blocks.append(self.rows(self.candidates[missing]))

@@ -2,8 +2,6 @@
 
 import math
 import os
-from contextlib import closing
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,22 +11,14 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from memorable.datamodel.arguments import Problem
-from memorable.datamodel.report import check_attributes, predict_outputs, weight_attributes
-from memorable.datamodel.running.engines import choose_engine
-from memorable.datamodel.running.learners import ClonedLearner, FrozenLearner, Learner
+from memorable.datamodel.measurement import measure
+from memorable.datamodel.report import predict_outputs
 from memorable.datamodel.running.progress import (
     Progress,
-    estimate_weights,
-    retrain,
-    warn_if_redrawn,
 )
-from memorable.datamodel.settings import Settings, check_problem, check_settings, run_key, run_seed
-from memorable.datamodel.storage.checkpoint import prepare_folder
-from memorable.datamodel.subsets import Stream, seeds
-from memorable.datamodel.weights.tally import Columns
-from memorable.devices import Array, resolve_device
+from memorable.datamodel.settings import check_settings
+from memorable.devices import Array
 from memorable.estimators import delegation
-from memorable.estimators.clones import fit_clone
 from memorable.estimators.state import VersionedEstimator, all_or_nothing, forget_fit
 from memorable.validation import check_number
 
@@ -56,22 +46,22 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         ``"difference"`` is the mean output with a candidate minus the mean without: unbiased and
         noisy, and its memory does not grow with ``n_subsets``. ``"regression"`` is a ridge
         regression of outputs on masks. ``"guided"`` centres that regression on a guide, the
-        effects that a formula gives, and needs far fewer subsets. A network's guide is the mean
-        over its retrained models. ``"auto"`` is guided for this package's estimators, and
-        regression for others.
+        effects that a formula gives, and needs far fewer subsets. The guide of a network or a tree
+        ensemble is the mean over its retrained models. ``"auto"`` is guided for this package's
+        estimators and those that ``from_fitted`` takes, and regression for others.
     paired : bool or "auto", default="auto"
         Draw each subset with its complement, on the same seeds. That cancels pairwise
-        interactions but halves the equations. ``"auto"`` pairs when guided at
-        ``inclusion_prob=0.5``.
+        interactions but halves the equations. ``"auto"`` pairs this package's estimators when they
+        are guided at ``inclusion_prob=0.5``.
     output : {"auto", "latent", "loss", "margin"}, default="auto"
         As in ``influence``: by default the margin of a classifier and the latent of a regressor.
     n_validation : int or "auto", default="auto"
         Extra subsets, held out from the estimate, that give ``lds_``, ``additivity_``,
         ``prior_lds_``, ``noise_variance_`` and ``omega_``. Each costs one fit for this package's
         convex models, and ``max(2, n_repeats)`` otherwise. With 0 those attributes are NaN.
-        ``"auto"`` is 32; for a network it is half of ``n_subsets``, from 4 to 32.
+        ``"auto"`` is 32; for networks and trees it is half of ``n_subsets``, from 4 to 32.
     n_prior_fits : int or "auto", default="auto"
-        The most retrained networks whose effects are averaged into the guide, rounded up to even
+        The most retrained models whose effects are averaged into the guide, rounded up to even
         if they are paired. ``"auto"`` takes 32, 64 or 128: it stops when twice as many would
         gain under 1%. Convex models take their guide from one fit, and ignore this.
     self_influence : bool, default=True
@@ -80,11 +70,11 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
     freeze : bool, default=True
         For this package's estimators, hold all that was tuned on the full data fixed, including
         the transformers of a Pipeline that ends in one. With ``False``, and for any other
-        estimator, a clone is fitted from scratch on each subset, under joblib and without a guide.
+        estimator, each subset gets the model that a fresh clone would fit. ``False`` has no guide.
     engine : {"auto", "stacked", "joblib"}, default="auto"
         ``"stacked"`` trains many models as one tensor program on ``device``; what cannot be
-        stacked falls back to joblib with a warning. ``"auto"`` stacks this package's estimators.
-        Under joblib's Dask backend, the workers train the stacks.
+        stacked falls back to joblib with a warning. ``"auto"`` stacks this package's estimators,
+        and scikit-learn's ridge and logistic regression. Under Dask, the workers train the stacks.
     device : str or torch.device, default="auto"
         Where stacks train; ``"auto"`` takes CUDA if there is one, and each Dask worker chooses for
         itself. Single fits on this machine use the wrapped estimator's own device.
@@ -100,25 +90,30 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
     random_state : int, RandomState or None, default=None
         Decides the subsets, the seeds they are trained with, and the default queries. With a
         ``checkpoint``, ``None`` takes a seed from the data and parameters, so that a rerun resumes.
+    scoring : str or callable, default=None
+        A scikit-learn scorer. Its one score over all the queries is then the only output, and the
+        weights are data values: Banzhaf values at ``inclusion_prob=0.5``. Higher is better.
 
     Attributes
     ----------
     weights_ : ndarray of shape (n_queries, n_candidates) or (n_queries, n_candidates, n_outputs)
         Each query's output with a candidate minus without it, averaged over subsets. NaN, with a
-        warning, for a candidate that was in every subset or in none, unless a network's guide
-        gives its effect.
+        warning, for a candidate that was in every subset or in none, unless a guide gives
+        its effect.
     weights_se_ : ndarray
         Their standard errors, including the uncertainty that shrinkage leaves and the guide's own
         error. NaN where there are too few subsets to tell, which is never so with 12 or more, nor
         for a guided network.
     candidates_ : ndarray of shape (n_candidates,)
         The candidates' positions in the training data.
+    groups_ : ndarray
+        With ``groups``, the sorted labels of the candidates' groups, which then take their place.
     query_indices_ : ndarray of shape (n_queries,) or None
         The queries' positions in the training data, unless ``X_query`` was given.
     intercept_ : ndarray of shape (n_queries,) or (n_queries, n_outputs)
         The additive model's output with no candidates: its estimate for the base set alone.
     self_influence_ : ndarray of shape (n_candidates,) or (n_candidates, n_outputs)
-        Each candidate's weight on its own output, under its own label.
+        Each candidate's weight on its own output, under its own label. Not with groups or scoring.
     noise_variance_ : float
         The variance of an output between runs on one subset, averaged over queries.
     omega_ : float
@@ -163,6 +158,9 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
     True
     """
 
+    _progress: Progress
+    scoring: Any = None  # for a saved datamodel that has no such parameter
+
     def __init__(
         self,
         estimator: Any,
@@ -184,6 +182,7 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         warm_start: bool = False,
         verbose: bool | int = True,
         random_state: Any = None,
+        scoring: Any = None,
     ) -> None:
         self.estimator = estimator
         self.n_subsets = n_subsets
@@ -203,6 +202,7 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         self.warm_start = warm_start
         self.verbose = verbose
         self.random_state = random_state
+        self.scoring = scoring
 
     classes_ = delegation.attribute("classes_")
     n_features_in_ = delegation.attribute("n_features_in_")
@@ -226,6 +226,7 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         X_query: Any = None,
         y_query: Any = None,
         sample_weight: Any = None,
+        groups: Any = None,
     ) -> Self:
         """Fit the estimator on all rows, retrain it on subsets, and estimate the weights.
 
@@ -245,6 +246,8 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
             is the class that the full model predicts.
         sample_weight : array-like of shape (n_rows,), default=None
             Non-negative weights. A candidate is in a subset with all its weight, or not at all.
+        groups : array-like of shape (n_rows,), default=None
+            A label for each row. Each group then goes in or out as a whole, and gets one weight.
 
         Returns
         -------
@@ -252,11 +255,11 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
             The fitted estimator. If fitting fails, the estimator is left as it was.
         """
         settings = check_settings(self)
-        problem = Problem.checked(X, y, sample_weight, candidates, X_query, y_query)
+        problem = Problem.checked(X, y, sample_weight, candidates, groups, X_query, y_query)
         goes_on = self.warm_start and self.__sklearn_is_fitted__()
         earlier = (self._progress, self.estimator_) if goes_on else (None, None)
         forget_fit(self)
-        self._run(problem, settings, *earlier)
+        self.__dict__.update(measure(self, problem, settings, *earlier))
         return self
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -289,7 +292,7 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         Parameters
         ----------
         masks : boolean array-like of shape (n_masks, n_candidates)
-            Which candidates are in, in the order of ``candidates_``.
+            Which candidates are in, in the order of ``candidates_``; or which of ``groups_``.
 
         Returns
         -------
@@ -297,7 +300,7 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
             NaN for a mask that moves a candidate whose weight is NaN.
         """
         check_is_fitted(self)
-        masks, n = np.asarray(masks), len(self.candidates_)
+        masks, n = np.asarray(masks), self.weights_.shape[1]
         if masks.ndim != 2 or masks.shape[1] != n:
             raise ValueError(
                 f"masks must have shape (n_masks, {n}), one column per candidate; got "
@@ -333,54 +336,6 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
             )
         n_draws = math.ceil(self._forecast.draws_for(correlation))
         return max(0, n_draws * (2 if self.paired_ else 1) - self.n_subsets_)
-
-    def _run(
-        self, problem: Problem, settings: Settings, done: Progress | None, earlier: Any
-    ) -> None:
-        """Retrain and estimate. A warm start brings its progress, and its model of all rows."""
-        device, width = resolve_device(self.device), check_problem(self, problem, settings)
-        key = run_key(self, problem, settings)
-        seed = run_seed(self, key, None if done is None else done.seed)
-        if done is not None:
-            done.check_same(key, seed, settings)
-        queries = problem.queries(seed, self.self_influence)
-        columns = Columns(queries.count * width, queries.own.repeat(width))
-        settings.require_memory(columns.n_asked, len(columns.own), len(problem.candidates))
-        folder = None
-        if self.checkpoint is not None:
-            folder = prepare_folder(Path(self.checkpoint).expanduser() / f"{key}-{seed}")
-
-        if earlier is None:
-            first = seeds(seed, Stream.FULL_FIT, 0, 1)[0]
-            data = problem.X, problem.y, problem.sample_weight
-            self.estimator_ = fit_clone(self.estimator, *data, first, keep_seeds=True)
-        else:
-            self.estimator_ = earlier
-        q, verbose = settings.inclusion_prob, bool(self.verbose)
-        task = self.estimator_, problem, queries, settings.output
-        learner: Learner = (
-            FrozenLearner(*task, q, device) if settings.frozen else ClonedLearner(*task)
-        )
-        if learner.averages_effects:
-            settings = settings.for_averaging()
-            settings.require_memory(columns.n_asked, len(columns.own), len(problem.candidates))
-        warn_if_redrawn(learner, q, getattr(self, "classes_", None))
-        done = done or Progress.begin(key, seed, settings, columns, learner)
-        with closing(choose_engine(self.engine, learner, self.device, self.n_jobs)) as engine:
-            done, runner = retrain(done, settings, learner, engine, folder, verbose)
-        runner.warn_if_failed()
-        self.engine_, self.n_fits_ = engine.name, runner.n_fits + (earlier is None)
-        del engine, runner  # their device memory is free for the centre fit
-
-        estimate, guide = estimate_weights(done, settings, learner)
-        self._progress: Progress = done
-        self.n_fits_ += guide is not None and not settings.averaged
-        self.candidates_, self.query_indices_ = problem.candidates, queries.indices
-        self.output_, self.weight_estimator_ = settings.output, settings.weight_estimator
-        self.n_subsets_, self.paired_ = done.tally.n_subsets, settings.paired
-        self.noise_variance_ = done.held.noise_variance() if learner.stochastic else 0.0
-        self.__dict__.update(weight_attributes(done, estimate, queries, q))
-        self.__dict__.update(check_attributes(done, self.weights_, guide))
 
     def __sklearn_is_fitted__(self) -> bool:
         return "estimator_" in vars(self)

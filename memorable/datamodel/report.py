@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from memorable.datamodel.arguments import Queries
 from memorable.datamodel.budget import UnbiasedForecast
 from memorable.datamodel.running.progress import Progress
 from memorable.datamodel.weights.holdout import mean_rank_correlation
@@ -34,13 +33,12 @@ def predict_outputs(weights: Array, tally: Tally, masks: Array, unknown: float =
 
 
 def weight_attributes(
-    done: Progress, estimate: Estimate, queries: Queries, inclusion_prob: float
+    done: Progress, estimate: Estimate, width: int, selves: Array | None, inclusion_prob: float
 ) -> dict[str, Any]:
-    """The fitted attributes that hold the weights, or sum them up."""
+    """The fitted attributes that hold the weights, or sum them up; ``width`` columns to a row."""
     columns, n_candidates = done.tally.columns, estimate.weights.shape[1]
-    width = columns.n_asked // queries.count
     weights, errors = (
-        each if width == 1 else each.reshape(queries.count, width, -1).transpose(0, 2, 1)
+        each if width == 1 else each.reshape(-1, width, n_candidates).transpose(0, 2, 1)
         for each in (estimate.weights, estimate.errors)
     )
     omega, forecast = done.held.omega(columns, estimate, inclusion_prob), estimate.forecast
@@ -54,11 +52,11 @@ def weight_attributes(
         "omega_": omega,
         "_forecast": forecast,
     }
-    if queries.selves is not None:
+    if selves is not None:
         own, entries = np.zeros(columns.n_asked), columns.own_entries()
         own[entries[0]] = estimate.weights[entries]
         own = np.r_[own, estimate.own_weights].reshape(-1, *weights.shape[2:])
-        found["self_influence_"] = own[queries.selves]
+        found["self_influence_"] = own[selves]
     return found
 
 

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import is_classifier, is_regressor
+from sklearn.metrics import check_scoring
 from sklearn.utils import check_array, check_random_state, get_tags
 
 from memorable.datamodel.arguments import Problem
+from memorable.datamodel.running.choice import can_guide
 from memorable.datamodel.running.draws import BLOCK
-from memorable.datamodel.running.learners import can_freeze
+from memorable.datamodel.running.learners import Learner, can_freeze
 from memorable.datamodel.storage.fingerprint import fingerprint
 from memorable.estimators.base import MemorableModel
 from memorable.estimators.clones import check_retrainable
@@ -22,6 +24,12 @@ from memorable.validation import check_flag, check_number, check_option
 
 # The held-out subsets of ``n_validation="auto"``, and the fewest that a small budget cuts them to.
 _HELD_OUT, _FEWEST_HELD_OUT = 32, 4
+
+NO_GUIDE = (
+    "weight_estimator='guided' needs freeze=True, and one of this package's estimators or one that "
+    "from_fitted takes, with no sampler before it. A scorer must ask only for predictions at the "
+    "queries. Use 'regression'."
+)
 
 
 @dataclass(frozen=True)
@@ -40,14 +48,21 @@ class Settings:
     n_prior_fits: int | None
     #: Whether the guide is the mean of the retrained models' effects.
     averaged: bool = False
+    scorer: Any = None
 
     @property
     def n_held_pairs(self) -> int:
         """The pairs of subsets that are held out."""
         return ((_HELD_OUT if self.n_validation is None else self.n_validation) + 1) // 2
 
-    def for_averaging(self) -> "Settings":
-        """For a learner that needs few subsets, so that a check must be cheap too."""
+    def suited_to(self, learner: Learner, *, insist: bool) -> "Settings":
+        """Without a guide that cannot be had; and with a cheap check where few subsets will do."""
+        if self.weight_estimator == "guided" and not learner.has_guide:
+            if insist:
+                raise ValueError(NO_GUIDE)
+            return replace(self, weight_estimator="regression")
+        if not learner.averages_effects:
+            return self
         half = self.n_draws if self.paired else self.n_draws // 2
         few = min(max(half, _FEWEST_HELD_OUT), _HELD_OUT)
         n_validation = few if self.n_validation is None else self.n_validation
@@ -95,14 +110,13 @@ def check_settings(datamodel: Any) -> Settings:
         raise ValueError(f"checkpoint must be a folder or None; got {datamodel.checkpoint!r}.")
 
     frozen = bool(datamodel.freeze) and can_freeze(datamodel.estimator)
+    guidable = bool(datamodel.freeze) and can_guide(datamodel.estimator)
     if method == "auto":
-        method = "guided" if frozen else "regression"
-    if method == "guided" and not frozen:
-        raise ValueError(
-            "weight_estimator='guided' needs one of this package's estimators, or a Pipeline "
-            "that ends in one, and freeze=True. Use 'regression'."
-        )
-    paired = half and method == "guided" if datamodel.paired == "auto" else bool(datamodel.paired)
+        method = "guided" if guidable else "regression"
+    if method == "guided" and not guidable:
+        raise ValueError(NO_GUIDE)
+    usual = half and frozen and method == "guided"
+    paired = usual if datamodel.paired == "auto" else bool(datamodel.paired)
     if paired and not half:
         raise ValueError("paired=True needs inclusion_prob=0.5, as only halves complement.")
     return Settings(
@@ -115,7 +129,18 @@ def check_settings(datamodel: Any) -> Settings:
         n_draws=int(datamodel.n_subsets + 1) // 2 if paired else int(datamodel.n_subsets),
         n_validation=counts["n_validation"],
         n_prior_fits=counts["n_prior_fits"],
+        scorer=_check_scoring(datamodel),
     )
+
+
+def _check_scoring(datamodel: Any) -> Any:
+    if datamodel.scoring is None:
+        return None
+    if not (isinstance(datamodel.scoring, str) or callable(datamodel.scoring)):
+        raise ValueError(f"scoring must be one scorer, or its name; got {datamodel.scoring!r}.")
+    if datamodel.output != "auto":
+        raise ValueError("scoring takes the place of output. Leave output at 'auto'.")
+    return check_scoring(datamodel.estimator, datamodel.scoring)
 
 
 def _check_estimator(model: Any) -> None:
@@ -136,7 +161,9 @@ def check_problem(datamodel: Any, problem: Problem, settings: Settings) -> int:
     width = y[:1].size
     if classifies and width > 1:
         raise ValueError(f"y should be a 1d array of class labels; got shape {y.shape}.")
-    problem.check_query_targets(settings.output, classifies)
+    if settings.scorer is not None and problem.X_query is not None and problem.y_query is None:
+        raise ValueError("scoring needs y_query, the true labels or targets of X_query.")
+    problem.check_query_targets(settings.output if settings.scorer is None else "loss", classifies)
     if problem.X_query is not None and isinstance(datamodel.estimator, MemorableModel):
         options = input_form(datamodel.estimator).options
         check_array(problem.X_query, input_name="X_query", **options)
@@ -149,12 +176,18 @@ def check_problem(datamodel: Any, problem: Problem, settings: Settings) -> int:
 def run_key(datamodel: Any, problem: Problem, settings: Settings) -> str:
     """What decides a draw's result, the seed aside. Checkpoints are stored under it."""
     data = [problem.X, problem.y, problem.X_query, problem.y_query]
+    more: list[Any] = []  # only where they are given, so that other keys stay as they were
+    if problem.units.groups is not None:
+        more += ["groups", problem.units.members]
+    if settings.scorer is not None:
+        more += ["scoring", settings.scorer, getattr(settings.scorer, "__dict__", None)]
     return fingerprint(
         datamodel.estimator,
         [np.asarray(each, dtype=object) if type(each) is list else each for each in data],
         [problem.sample_weight, problem.candidates, bool(datamodel.self_influence)],
         [settings.output, settings.frozen, settings.paired],
         [settings.inclusion_prob, settings.n_repeats],
+        *more,
     )
 
 

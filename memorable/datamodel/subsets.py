@@ -65,6 +65,8 @@ class Sampler:
     n_repeats: int
     #: Groups of candidates, of each of which a subset must hold at least one.
     groups: tuple[Array, ...] = ()
+    #: Where a candidate stands for several rows, the candidate of each row.
+    members: Array | None = None
 
     @property
     def size(self) -> int:
@@ -83,8 +85,9 @@ class Sampler:
         return masks
 
     def fits(self, start: int, stop: int) -> tuple[Array, Array]:
-        """The mask and seed of each model, in the order draw, subset, repeat."""
+        """The mask over rows and the seed of each model, in the order draw, subset, repeat."""
         masks = self.masks(start, stop).reshape(-1, self.n_candidates)
+        masks = masks if self.members is None else masks[:, self.members]
         first = seeds(self.seed, self.stream, start, stop - start).repeat(self.size)
         every = (first[:, None] + _SEED_STRIDE * np.arange(self.n_repeats)) % 2**31
         return masks.repeat(self.n_repeats, axis=0), every.ravel()

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 from sklearn.base import BaseEstimator
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.utils.parametrize import is_parametrized
 
 from memorable import codec, migration
 from memorable.devices import CPU, move
@@ -25,7 +26,10 @@ class VersionedEstimator(BaseEstimator):  # type: ignore[misc]
         state = super().__getstate__()
         # A user's module or kernel may sit on a GPU, and the file must open without one.
         given = {name: each for name, each in state.items() if isinstance(each, Module | Tensor)}
-        return {**state, **move(duplicate(given), CPU), _VERSION_KEY: codec.VERSION}
+        layers = (x for each in given.values() if isinstance(each, Module) for x in each.modules())
+        if any(map(is_parametrized, layers)):  # only our copies of those can be pickled
+            given = duplicate(given)
+        return {**state, **move(given, CPU), _VERSION_KEY: codec.VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)

@@ -1,5 +1,6 @@
 """The model that a job works on, found inside whatever the user passed."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.base import is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
+from sklearn.pipeline import make_pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -74,6 +76,12 @@ class Subject:
     def check(self, X: Any) -> Rows:
         """The same, for queries that have been through the steps."""
         return self.model._check_queries(X)
+
+    def as_estimator(self, fit: Fit) -> Any:
+        """Another fit of the same trainer, as a fitted estimator behind the same steps."""
+        model = copy.copy(self.model)
+        model._keep(fit)
+        return make_pipeline(*self.steps, model) if self.steps else model
 
     def one_query(self, query: Any) -> Any:
         """A single query, given with or without its row axis, as the model takes it."""

@@ -68,11 +68,19 @@ class Centre:
     """Each candidate's effect from weight 0 to its full weight, on the outputs of queries.
 
     ``fit`` has the candidates at ``inclusion_prob`` of their weight. The output is linearized
-    there, since a datamodel is additive. An effect for which the formula is undefined is 0.
+    there, since a datamodel is additive. An effect for which the formula is undefined is 0. With
+    ``of_mean``, the measure takes a regressor's predictions in place of its latent.
     """
 
     def __init__(
-        self, fit: Fit, X: Rows, measure: QueryOutput, candidates: Array, inclusion_prob: float
+        self,
+        fit: Fit,
+        X: Rows,
+        measure: QueryOutput,
+        candidates: Array,
+        inclusion_prob: float,
+        *,
+        of_mean: bool = False,
     ) -> None:
         scores, rows = fit.scores, to_tensor(candidates, CPU, None)
         held, pull = scores.held(rows) / inclusion_prob, scores.pull(rows) / inclusion_prob
@@ -80,24 +88,35 @@ class Centre:
         steps = centre_step(variance, held, pull, inclusion_prob).nan_to_num(0, 0, 0)
         self._steps, self._variance = move((steps, variance), fit.device)
         self._posterior, self._X, self._Z = fit.posterior, X, fit.rows[candidates]
-        self._along = move(measure, fit.device).gradient(fit.latent(X))
+        latent = fit.latent(X)
+        #: What the measure takes, at the queries.
+        self.latent = fit.likelihood.mean(latent) if of_mean else latent
+        self._along = move(measure, fit.device).gradient(self.latent)
+        if of_mean and not fit.likelihood.quadratic:
+            slope = fit.likelihood.mean_slope(latent)[:, 0]
+            self._along = slope if self._along is None else slope * self._along
+        drift = project((fit.drift(X) + torch.zeros_like(latent))[:, None], self._along)
+        self._drift, self._weight = to_numpy(drift), fit.weight[candidates, None] / inclusion_prob
 
     def effects(self, queries: slice) -> Array:
         """``(m, N, W)``, where W is C for the latent output and 1 for the others."""
         X, along = self._select(queries)
-        return to_numpy(self._posterior.effects(X, self._Z, self._steps, along))
+        found = to_numpy(self._posterior.effects(X, self._Z, self._steps, along))
+        return found + self._weight * self._drift[queries] if self._drift.any() else found
 
     def mixed_effects(self, queries: slice, mixes: Array) -> Array:
         """Sums ``(m, G, W)`` of ``effects`` with the factors ``(G, N)``, in linear time."""
         X, along = self._select(queries)
         factors = to_tensor(mixes, self._steps.device)
-        return to_numpy(self._posterior.mixed_effects(X, self._Z, self._steps, factors, along))
+        found = to_numpy(self._posterior.mixed_effects(X, self._Z, self._steps, factors, along))
+        return np.asarray(found + mixes @ self._weight * self._drift[queries])
 
     def own_effects(self, queries: slice, candidates: Array) -> Array:
         """``(m, W)``, for queries that are the candidates at these positions."""
         at = to_tensor(candidates, self._steps.device, None)
         shift = product(self._variance[at], self._steps[at]).flatten(1)
-        return to_numpy(project(shift[:, None], self._select(queries)[1])[:, 0])
+        found = to_numpy(project(shift[:, None], self._select(queries)[1])[:, 0])
+        return np.asarray(found + self._weight[candidates] * self._drift[queries, 0])
 
     def _select(self, queries: slice) -> tuple[Rows, Tensor | None]:
         return self._X[queries], None if self._along is None else self._along[queries]

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from memorable.memory import chunks
 from memorable.posterior.base import Posterior
@@ -55,7 +56,7 @@ class Diagonalized(Posterior):
         if len(mixes) > 1 and len(mixes) * (m + k) * n_weights > m * k * per_pair:
             return super().mixed_effects(X, Z, steps, mixes, directions)
         along, parts = None if directions is None else directions[:, None, :], []
-        for some in chunks(len(mixes), n_weights // 8):
+        for some in chunks(len(mixes), max(n_weights, min(k, 1024) * per_pair) // 8):
             pulls = self._pulls(Z, steps, mixes[some])
             moves = [pull.mul_(scale) for pull, scale in zip(pulls, scales, strict=True)]
             falls = [
@@ -71,7 +72,7 @@ class Diagonalized(Posterior):
         for blocks in self.coordinates(Z, steps.mT):
             count = len(blocks[0].grads)
             own, mixes = mixes[:, :count].to(blocks[0].grads.dtype), mixes[:, count:]
-            parts = [torch.stack([(b.grads[:, 0].T * x) @ b.inputs for x in own]) for b in blocks]
+            parts = [(b.grads[:, 0].T * own[:, None]) @ b.inputs for b in blocks]
             pulls = [a.add_(b) for a, b in zip(pulls, parts, strict=True)] if pulls else parts
         return pulls
 
@@ -88,6 +89,6 @@ class Diagonalized(Posterior):
 def _moved(blocks: Blocks, moves: tuple[Tensor, ...]) -> Tensor:
     """The change ``(m, K)`` in a chunk's latents when each block's weights move by ``(O, I)``."""
     each = [
-        b.grads @ (b.inputs @ move.T)[:, :, None] for b, move in zip(blocks, moves, strict=True)
+        b.grads @ linear(b.inputs, move)[:, :, None] for b, move in zip(blocks, moves, strict=True)
     ]
     return torch.stack(each).sum((0, 3))

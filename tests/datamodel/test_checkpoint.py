@@ -138,11 +138,12 @@ def test_a_newer_format_is_refused_and_kept(tmp_path):
 
 
 def test_a_change_that_the_key_cannot_see_is_reported(tmp_path, monkeypatch):
-    fitted(Ridge(), regression(), checkpoint=tmp_path, n_validation=0)
+    settings = {"checkpoint": tmp_path, "n_validation": 0, "engine": "joblib"}
+    fitted(Ridge(), regression(), **settings)
     predict = Ridge.predict
     monkeypatch.setattr(Ridge, "predict", lambda *arguments: 2 * predict(*arguments))
     with pytest.warns(UnreliableScoresWarning, match="delete that folder"):
-        fitted(Ridge(), regression(), checkpoint=tmp_path, n_validation=0)
+        fitted(Ridge(), regression(), **settings)
 
 
 def test_only_what_changes_a_subset_makes_a_new_run(tmp_path):

@@ -67,7 +67,7 @@ def learner_of(estimator, data, monkeypatch):
         raise InterruptedError(learner)
 
     with monkeypatch.context() as patch, pytest.raises(InterruptedError) as stopped:  # noqa: PT012
-        patch.setattr("memorable.datamodel.estimator.choose_engine", stop)
+        patch.setattr("memorable.datamodel.measurement.choose_engine", stop)
         fitted(estimator, data)
     return stopped.value.args[0]
 

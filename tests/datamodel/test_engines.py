@@ -130,7 +130,8 @@ def test_what_a_stack_cannot_solve_is_refitted_alone(monkeypatch):
 
 def test_what_cannot_be_stacked_falls_back_and_says_so(monkeypatch):
     with pytest.warns(UserWarning, match="one model at a time"):
-        assert fitted(Ridge(), regression(), engine="stacked", n_validation=0).engine_ == "joblib"
+        model = fitted(Ridge(positive=True), regression(), engine="stacked", n_validation=0)
+    assert model.engine_ == "joblib"
 
     def refuse(self, plan):
         raise NotStackableError("It has an odd layer.")
@@ -226,7 +227,7 @@ def test_an_engine_hands_over_the_models_whose_outputs_it_gives(name, estimator,
         assert_allclose(*engine.apply(read_fits, [job]), next(engine.run([job]))[0], atol=1e-3)
         raise InterruptedError
 
-    monkeypatch.setattr("memorable.datamodel.estimator.choose_engine", choose)
+    monkeypatch.setattr("memorable.datamodel.measurement.choose_engine", choose)
     with pytest.raises(InterruptedError):
         fitted(estimator, classification(), engine=name)
 
@@ -247,6 +248,6 @@ def test_a_stack_whose_models_are_handed_over_is_halved_too(monkeypatch):
         assert_allclose(*engine.apply(read_fits, [job]), expected, atol=1e-4)
         raise InterruptedError
 
-    monkeypatch.setattr("memorable.datamodel.estimator.choose_engine", choose)
+    monkeypatch.setattr("memorable.datamodel.measurement.choose_engine", choose)
     with pytest.raises(InterruptedError):
         fitted(memorable.MemorableNet(max_epochs=3, batch_size=32), classification())

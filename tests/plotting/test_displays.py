@@ -86,7 +86,8 @@ def test_marker_areas_follow_the_scores_and_regions_the_predictions(model):
 
 @each_regressor
 def test_one_feature_is_drawn_as_a_curve(model):
-    display = MemoryMapDisplay.from_estimator(clone(model).fit(X[:, :1], y))
+    model = clone(model).fit(X[:, :1], y)
+    display = MemoryMapDisplay.from_estimator(model)
     grid, curve = display.ax_.lines[0].get_data()
     np.testing.assert_allclose(curve, model.predict(grid[:, None]))
     np.testing.assert_allclose(display.scatters_[0].get_offsets(), np.c_[X[:, 0], y])

@@ -56,7 +56,7 @@ def choose_engine(
 
     ``device`` is as the user gave it, since ``"auto"`` may mean another one on each worker.
     """
-    if name == "stacked" or (name == "auto" and isinstance(learner, FrozenLearner)):
+    if name == "stacked" or (name == "auto" and learner.stacks):
         try:
             if (backend := _dask_backend()) is not None and isinstance(learner, FrozenLearner):
                 from memorable.datamodel.running.cluster import ClusterEngine
@@ -78,7 +78,7 @@ def train_each(learner: Learner, masks: Array, seeds: Array) -> Result:
     outputs, cause = np.full((len(masks), learner.full_outputs.size), np.nan), None
     for number, (mask, seed) in enumerate(zip(masks, seeds.tolist(), strict=True)):
         try:
-            outputs[number] = learner.outputs(learner.latent(mask, seed))
+            outputs[number] = learner.run(mask, seed)
         except Exception as error:  # any estimator may raise anything; the caller reports it
             if is_out_of_memory(error):
                 raise

@@ -13,11 +13,11 @@ from memorable.codec import stored
 from memorable.datamodel.running.draws import Runner
 from memorable.datamodel.running.engines import Engine
 from memorable.datamodel.running.feeding import Fed, Feeder
-from memorable.datamodel.running.learners import FrozenLearner, Learner
+from memorable.datamodel.running.learners import Learner
 from memorable.datamodel.settings import Settings
 from memorable.datamodel.storage.checkpoint import Archives
 from memorable.datamodel.storage.snapshots import Snapshots
-from memorable.datamodel.subsets import Sampler, Stream, exposed_groups
+from memorable.datamodel.subsets import Sampler, Stream
 from memorable.datamodel.weights import holdout
 from memorable.datamodel.weights.averaged import estimate_from_effects
 from memorable.datamodel.weights.guided import Equations, Guide
@@ -48,7 +48,7 @@ class Progress:
         cls, key: str, seed: int, settings: Settings, columns: Columns, learner: Learner
     ) -> "Progress":
         """Nothing trained yet."""
-        n = len(learner.candidates)
+        n = len(learner.units)
         kind = Sums if settings.weight_estimator == "difference" else Record
         n_repeats = max(2, settings.n_repeats) if learner.stochastic else 1
         held = holdout.Holdout(
@@ -77,11 +77,11 @@ def retrain(
     """Train the draws that ``done`` lacks. It is left as it is."""
     if settings.n_draws < done.n_draws or settings.n_held_pairs < done.n_held_pairs:
         raise ValueError("With warm_start=True, n_subsets and n_validation cannot decrease.")
-    n, q = len(learner.candidates), settings.inclusion_prob
-    groups = tuple(exposed_groups(learner.weight, learner.codes, learner.candidates).values())
+    n, q, units = len(learner.units), settings.inclusion_prob, learner.units
+    groups = tuple(learner.exposed.values()), None if units.groups is None else units.members
     n_repeats = settings.n_repeats if learner.stochastic else 1
-    subsets = Sampler(done.seed, Stream.SUBSETS, n, q, settings.paired, n_repeats, groups)
-    held_out = Sampler(done.seed, Stream.VALIDATION, n, q, True, done.held.n_repeats, groups)
+    subsets = Sampler(done.seed, Stream.SUBSETS, n, q, settings.paired, n_repeats, *groups)
+    held_out = Sampler(done.seed, Stream.VALIDATION, n, q, True, done.held.n_repeats, *groups)
     n_draws, n_pairs = settings.n_draws - done.n_draws, settings.n_held_pairs - done.n_held_pairs
     total = n_draws * subsets.size * n_repeats + n_pairs * 2 * held_out.n_repeats
 
@@ -125,23 +125,27 @@ def estimate_weights(
     elif settings.averaged and done.fed.effects is not None:
         q = settings.inclusion_prob
         estimate, guide = estimate_from_effects(done.fed.effects, tally, live, q)
-        groups = exposed_groups(learner.weight, learner.codes, learner.candidates).values()
-        stuck &= np.isin(np.arange(len(live)), [each[0] for each in groups if len(each) == 1])
     elif settings.weight_estimator == "guided" and not settings.averaged:
-        assert isinstance(learner, FrozenLearner)
         equations, width = Equations(tally, live), learner.full_outputs.shape[1]
-        centred = Guide.of_centre(learner.centre(), tally.columns, width, equations.design.x)
+        centre = learner.centre()
+        weights = learner.centre_effects(centre, tally.columns.n_asked)
+        centred = Guide.of_centre(centre, weights, tally.columns, width, equations.design.x)
         estimate, guide = equations.solve(centred), centred.weights
     else:
         estimate = Equations(tally, live).solve(None)
+    if guide is not None:  # it speaks for all but the only row of a class
+        alone = [each[0] for each in learner.exposed.values() if len(each) == 1]
+        stuck &= np.isin(np.arange(len(live)), alone)
     extra = tally.columns.own[tally.columns.n_asked :]
     for chosen, value in ((~live, 0.0), (stuck, np.nan)):
         estimate.weights[:, chosen] = estimate.errors[:, chosen] = value
         estimate.own_weights[chosen[extra]] = value
     if stuck.any():
-        rows = np.isin(np.arange(len(learner.weight)), learner.candidates[stuck])
+        units = learner.units
+        rows = np.isin(np.arange(len(learner.weight)), units.rows[stuck[units.members]])
+        which = name_rows(rows) if units.groups is None else units.groups.name(stuck)
         warnings.warn(
-            f"The weights of {name_rows(rows)} are NaN: they were in all {tally.n_subsets} "
+            f"The weights of {which} are NaN: they were in all {tally.n_subsets} "
             "subsets or in none. Raise n_subsets. The only row of a class is in every subset.",
             UnreliableScoresWarning,
             stacklevel=4,
@@ -151,10 +155,9 @@ def estimate_weights(
 
 def warn_if_redrawn(learner: Learner, inclusion_prob: float, classes: Any) -> None:
     """Say which classes are so small that keeping them shapes the subsets."""
-    groups = exposed_groups(learner.weight, learner.codes, learner.candidates)
     small = [
         code
-        for code, group in groups.items()
+        for code, group in learner.exposed.items()
         if (1 - inclusion_prob) ** len(group) > _MATTERING_REDRAWS
     ]
     if small:

@@ -31,15 +31,12 @@ class Guide:
     asked_predictions: Array | None = None
 
     @classmethod
-    def of_centre(cls, centre: Centre, columns: Columns, width: int, x: Array) -> "Guide":
+    def of_centre(
+        cls, centre: Centre, weights: Array, columns: Columns, width: int, x: Array
+    ) -> "Guide":
         """From the centre fit, for ``width`` columns to a row and the equations ``x``."""
-        n_asked, extra = columns.n_asked, columns.own[columns.n_asked :]
-        weights, others = np.zeros((n_asked, x.shape[1])), slice(n_asked // width, None)
+        extra, others = columns.own[columns.n_asked :], slice(columns.n_asked // width, None)
         own, predictions = np.zeros(len(extra)), np.zeros((len(x), len(extra)))
-        # Each call is a pass over the candidates, so these chunks are larger than usual.
-        for rows in chunks(n_asked // width, x.shape[1] * width // 4):
-            part = np.moveaxis(centre.effects(rows), 1, -1).reshape(-1, x.shape[1])
-            weights[rows.start * width : rows.stop * width] = part
         if len(extra):
             own = centre.own_effects(others, extra[::width]).ravel()
         if predictions.size:

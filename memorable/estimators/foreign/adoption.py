@@ -6,6 +6,7 @@ from typing import Any
 
 from memorable.devices import Array
 from memorable.estimators.base import MemorableModel
+from memorable.fit import Fit
 
 #: The models that have every score, for messages.
 WITH_SCORES = (
@@ -54,3 +55,5 @@ class Kind:
     adopt: Callable[[Any, Any, Any, Array | None], Adoption]
     #: Whether the formula gives leverage and leave-one-out predictions, and not just influence.
     has_scores: bool
+    #: Whether the adopted fit's refits are the models that clones of this fitted one would be.
+    refits_alike: Callable[[Any, Fit], bool] = lambda model, fit: False

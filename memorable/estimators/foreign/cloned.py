@@ -1,6 +1,7 @@
 """Any classifier or regressor as a ``Fit``: it predicts, and is retrained by fitting a clone."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -35,6 +36,10 @@ class Table:
     def joined(cls, parts: list[Any]) -> "Table":
         """One table after another. Its rows can then be taken only in ascending order."""
         return cls(parts[0], cls.joined(parts[1:]) if parts[1:] else None)
+
+    def join(self, others: Sequence["Table"]) -> "Table":
+        """These rows, and then those."""
+        return Table.joined([part for table in (self, *others) for part in table.parts])
 
     @property
     def parts(self) -> list[Any]:

@@ -19,6 +19,7 @@ from memorable.estimators.foreign.adoption import Adoption, Kind
 from memorable.estimators.foreign.linear_trainer import AveragedLoss, PenalisedIntercept
 from memorable.estimators.linear import LinearModel
 from memorable.families.linear.trainer import LinearFit, LinearTrainer
+from memorable.fit import Fit
 from memorable.rows import Matrix, count_rows
 
 # A model has stopped short if its latents miss the optimum's by this share of their spread.
@@ -69,20 +70,21 @@ class Solved:
         given = np.array(given, dtype=float).reshape(coef.shape)
         return replace(self.optimum, coef=given, intercept=intercept + fitted.intercept_)
 
-    def distance(self, fit: LinearFit, other: LinearFit | None = None) -> float:
-        """How far a fit's latents are from another's or the optimum's, over the spread of those."""
-        own, best = fit.latent(fit.rows), (other or self.optimum).latent(fit.rows)
-        gap, weight = own - best, to_tensor(fit.weight, fit.device)
-        if fit.likelihood.competing:
-            gap = gap - gap.mean(1, keepdim=True)
-        spread = weight @ (best - weight @ best / weight.sum()).square().sum(1)
-        size = weight @ best.square().sum(1)  # a constant latent has no spread
-        return float((weight @ gap.square().sum(1) / (spread + 1e-12 * size)).sqrt().nan_to_num())
-
     def excess(self, fit: LinearFit) -> float:
         """How far a fit's objective is above the optimum's, beyond rounding."""
         best = _objective(self.optimum)
         return max(0.0, _objective(fit) - best - 1e-12 * abs(best))
+
+
+def _distance(fit: Fit, other: Fit) -> float:
+    """How far a fit's latents are from another's, over the spread of those."""
+    own, best = fit.latent(fit.rows), other.latent(fit.rows)
+    gap, weight = own - best, to_tensor(fit.weight, fit.device)
+    if fit.likelihood.competing:
+        gap = gap - gap.mean(1, keepdim=True)
+    spread = weight @ (best - weight @ best / weight.sum()).square().sum(1)
+    size = weight @ best.square().sum(1)  # a constant latent has no spread
+    return float((weight @ gap.square().sum(1) / (spread + 1e-12 * size)).sqrt().nan_to_num())
 
 
 def _objective(fit: LinearFit) -> float:
@@ -110,13 +112,13 @@ def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
         scores, excess = fit.scores, solved.excess(fit)
         gains = (scores.pull(slice(None)).flatten(1) * scores.shift).sum(1)[scores.weight > 0] / 2
         allowed = _SHARE_OF_A_ROW * float(gains.nanmean().nan_to_num())
-        if excess <= allowed or solved.distance(fit) < 1e-6:
+        if excess <= allowed or _distance(fit, solved.optimum) < 1e-6:
             return None
         # Only the solver itself can say how far short it stops on these rows.
         template = clone(fitted).set_params(**objectives.chosen_penalty(fitted))
         with warnings.catch_warnings(action="ignore"):
             again = solved.at(fit_clone(template, X, y, weight, 0, keep_seeds=True))
-        alike = solved.distance(fit, again) < _ALIKE
+        alike = _distance(fit, again) < _ALIKE
         if getattr(fitted, "solver", None) == "lbfgs" and np.max(fitted.n_iter_) < fitted.max_iter:
             # With many rows it stops further short than other rows would take it. Its own rule,
             # that the slope is under tol, still tells them apart.
@@ -125,7 +127,7 @@ def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
             return None
         return "its coefficients are not those that they give"
 
-    distance, caution = solved.distance(fit), None
+    distance, caution = _distance(fit, solved.optimum), None
     if distance > _STOPPED_SHORT:
         caution = ConvergenceWarning(
             f"This {name} stopped short of its optimum: its outputs are off by {distance:.0%} of "
@@ -135,4 +137,11 @@ def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
     return Adoption(solved.model, mismatch, caution, distance)
 
 
-LINEAR = Kind(objectives.is_linear, objectives.obstacle, adopt, has_scores=True)
+def refits_alike(fitted: Any, fit: Fit) -> bool:
+    """Whether clones end at our optimum on any rows, and are read as our fits are."""
+    same = objectives.solves_one_problem(fitted) and objectives.keeps_its_objective(fitted)
+    read_alike = fit.likelihood.quadratic != fit.likelihood.classifies
+    return same and read_alike and _distance(fit, fit.refit(fit.weight)) <= CONVERGED
+
+
+LINEAR = Kind(objectives.is_linear, objectives.obstacle, adopt, True, refits_alike)

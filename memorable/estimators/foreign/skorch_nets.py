@@ -11,6 +11,7 @@ from torch import nn
 
 from memorable.devices import Array, to_numpy
 from memorable.estimators.foreign.adoption import Adoption, Kind
+from memorable.fit import Fit
 from memorable.rows import count_rows
 
 _FACES = {"NeuralNetClassifier", "NeuralNetBinaryClassifier", "NeuralNetRegressor"}
@@ -138,4 +139,9 @@ def _mismatch(
     return None
 
 
-SKORCH = Kind(is_net, obstacle, adopt, has_scores=True)
+def refits_alike(net: Any, fit: Fit) -> bool:
+    """A clone that holds rows out would hold out others in each subset."""
+    return net.train_split is None and not isinstance(net.module, nn.Module)
+
+
+SKORCH = Kind(is_net, obstacle, adopt, True, refits_alike)

@@ -11,12 +11,13 @@ from memorable.estimators.unwrap import unwrap
 from memorable.posterior import sites
 from memorable.posterior.jacobians import dense
 from tests.datamodel.helpers import relative_error
-from tests.models.net.nets import cnn, dense_oracle, mlp, quick, rows, unfinished
+from tests.models.net.nets import cnn, mlp, quick, rows, unfinished
 from tests.models.net.test_exact import assert_matches_oracle, problem
 
 pytestmark = unfinished
 
 
+@pytest.mark.filterwarnings("ignore:One Newton step")
 @pytest.mark.parametrize("name", ["softmax", "cnn", "two logits", "two targets", "poisson"])
 def test_with_every_site_it_is_the_dense_gauss_newton_posterior(name):
     X, y, settings = problem(name, 20)
@@ -30,12 +31,13 @@ def test_with_every_site_it_is_the_dense_gauss_newton_posterior(name):
 def test_a_draw_of_the_sites_stands_for_them_all(name, monkeypatch):
     X, y, settings = problem(name, 400)
     model = quick(hessian="exact", **settings).fit(X, y)
-    oracle, fit = dense_oracle(model, X, y), unwrap(model).fit
+    fit = unwrap(model).fit
     curvature = fit.scores.linearization.curvature
     drawn = sites.Sites.choose(fit.network, X, curvature, fit.weight, 200, 0.0)
     assert len(drawn.rows) == 200
     gradients = dense(drawn.gradients)[:, 0].double().numpy()
-    whole = np.linalg.inv(oracle.inverse_hessian()) - oracle.prior
+    jacobian = torch.cat([dense(blocks) for blocks in fit.network.blocks(X)]).double()
+    whole = torch.einsum("ncp,ncd,ndq->pq", jacobian, curvature, jacobian).numpy()
     assert relative_error(gradients.T @ gradients, whole) < 0.2
 
     for limit in ("FEWEST_SITES", "MOST_SITES"):

@@ -1,0 +1,88 @@
+"""One ``fit`` of a datamodel, from its checked arguments to its fitted attributes."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from memorable.datamodel.arguments import Problem
+from memorable.datamodel.report import check_attributes, weight_attributes
+from memorable.datamodel.running.choice import choose_learner
+from memorable.datamodel.running.engines import choose_engine
+from memorable.datamodel.running.learners import Task
+from memorable.datamodel.running.progress import (
+    Progress,
+    estimate_weights,
+    retrain,
+    warn_if_redrawn,
+)
+from memorable.datamodel.settings import Settings, check_problem, run_key, run_seed
+from memorable.datamodel.storage.checkpoint import prepare_folder
+from memorable.datamodel.subsets import Stream, seeds
+from memorable.datamodel.weights.tally import Columns
+from memorable.devices import resolve_device
+from memorable.estimators.clones import fit_clone
+
+
+def measure(
+    datamodel: Any, problem: Problem, settings: Settings, done: Progress | None, earlier: Any
+) -> dict[str, Any]:
+    """Retrain and estimate. A warm start brings its progress, and its model of all rows."""
+    device, width = resolve_device(datamodel.device), check_problem(datamodel, problem, settings)
+    key = run_key(datamodel, problem, settings)
+    seed = run_seed(datamodel, key, None if done is None else done.seed)
+    if done is not None:
+        done.check_same(key, seed, settings)
+    queries = problem.queries(seed, datamodel.self_influence and settings.scorer is None)
+    columns = Columns(queries.count * width, queries.own.repeat(width))
+    if settings.scorer is not None:
+        columns, width = Columns(1, np.array([-1])), 1
+    settings.require_memory(columns.n_asked, len(columns.own), len(problem.units))
+    folder = None
+    if datamodel.checkpoint is not None:
+        folder = prepare_folder(Path(datamodel.checkpoint).expanduser() / f"{key}-{seed}")
+
+    if earlier is None:
+        first = seeds(seed, Stream.FULL_FIT, 0, 1)[0]
+        data = problem.X, problem.y, problem.sample_weight
+        fitted = fit_clone(datamodel.estimator, *data, first, keep_seeds=True)
+    else:
+        fitted = earlier
+    q, verbose = settings.inclusion_prob, bool(datamodel.verbose)
+    models = datamodel.estimator, fitted
+    task = Task(*models, problem, queries, settings.output, q, settings.scorer)
+    learner = choose_learner(
+        task, device, freeze=datamodel.freeze, joblib=datamodel.engine == "joblib"
+    )
+    settings = settings.suited_to(learner, insist=datamodel.weight_estimator == "guided")
+    settings.require_memory(columns.n_asked, len(columns.own), len(problem.units))
+    warn_if_redrawn(learner, q, getattr(fitted, "classes_", None))
+    done = done or Progress.begin(key, seed, settings, columns, learner)
+    with closing(
+        choose_engine(datamodel.engine, learner, datamodel.device, datamodel.n_jobs)
+    ) as engine:
+        done, runner = retrain(done, settings, learner, engine, folder, verbose)
+    runner.warn_if_failed()
+    name, n_fits = engine.name, runner.n_fits + (earlier is None)
+    del engine, runner  # their device memory is free for the centre fit
+
+    estimate, guide = estimate_weights(done, settings, learner)
+    found = weight_attributes(done, estimate, width, queries.selves, q)
+    if problem.units.groups is not None:
+        found["groups_"] = problem.units.groups.labels
+    return {
+        "_progress": done,
+        "estimator_": fitted,
+        "engine_": name,
+        "n_fits_": n_fits + (guide is not None and not settings.averaged),
+        "candidates_": problem.candidates,
+        "query_indices_": queries.indices,
+        "output_": settings.output if settings.scorer is None else "score",
+        "weight_estimator_": settings.weight_estimator,
+        "n_subsets_": done.tally.n_subsets,
+        "paired_": settings.paired,
+        "noise_variance_": done.held.noise_variance() if learner.stochastic else 0.0,
+        **found,
+        **check_attributes(done, found["weights_"], guide),
+    }
