@@ -25,6 +25,7 @@ _HOMES = {
     "likelihood": "likelihoods",
     "posterior": "posterior",
     "fit": "fit",
+    "samples": "samples",
     "linear": "families.linear.trainer",
     "gp": "families.gp.trainer",
     "net": "families.net.trainer",

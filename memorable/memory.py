@@ -111,3 +111,12 @@ def as_dense(X: Matrix) -> Matrix:
     remedy = "Use fewer rows or columns, or a linear model, which keeps them sparse."
     require_memory(size, "X as a dense array", remedy)
     return X.toarray()
+
+
+def require_room_for_blocks(n_rows: int, n_classes: int) -> None:
+    """Refuse a classifier whose curvatures and variances would not fit."""
+    require_memory(
+        8 * 5 * n_rows * n_classes**2,
+        f"Class-by-class blocks for {n_rows:,} rows and {n_classes:,} classes",
+        "Use fewer rows or merge classes. If y is a quantity, use a regressor.",
+    )

@@ -1,6 +1,6 @@
 """Rows, whatever holds them, and the user's selections of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -25,14 +25,17 @@ Matrix: TypeAlias = Any
 
 
 def count_rows(X: Any) -> int:
-    """The length of any table."""
+    """The length of any table, or of the entries of a dict."""
+    if isinstance(X, Mapping):
+        return count_rows(next(iter(X.values()), ()))
     return int(X.shape[0] if hasattr(X, "shape") else len(X))
 
 
 def join_rows(parts: Sequence[Matrix]) -> Matrix:
     """A copy of these rows, one part after another; sparse if any part is."""
-    if hasattr(parts[0], "join"):
-        return parts[0].join(parts[1:])
+    for part in parts:
+        if hasattr(part, "join"):  # not an array; it may join arrays too
+            return part[:0].join(parts) if part is not parts[0] else part.join(parts[1:])
     if any(sparse.issparse(part) for part in parts):
         return sparse.vstack([sparse.csr_array(part) for part in parts], format="csr")
     return np.concatenate(parts)

@@ -18,6 +18,7 @@ from memorable.estimators.unwrap import Subject, final_model, is_fitted, unwrap
 from memorable.fit import CRITERIA, Fit
 from memorable.ranking import top_rows
 from memorable.rows import count_rows, in_row_order
+from memorable.samples import with_targets
 from memorable.validation import check_flag, check_number, check_option, check_sample_weight
 
 if TYPE_CHECKING:
@@ -126,6 +127,7 @@ def memory_damage(
         raise ValueError(f"scoring must be one scorer's name or a callable; got {scoring!r}.")
     if not (n_random or (orders and criteria != {})):
         raise ValueError("There is nothing to measure: give criteria and orders, or n_random.")
+    (X, y), (X_test, y_test) = with_targets(X, y), with_targets(X_test, y_test)
     if X_test is None or y_test is None:
         raise ValueError("X_test and y_test are needed, to score each retrained model on.")
     check_consistent_length(X_test, y_test)

@@ -15,6 +15,7 @@ from memorable.estimators.pipelines import is_sampler, take_apart
 from memorable.estimators.unwrap import Subject, by_position, has_loo_formula, unwrap
 from memorable.ranking import top_rows
 from memorable.rows import count_rows, row_index
+from memorable.samples import with_targets
 from memorable.validation import check_number
 
 if TYPE_CHECKING:
@@ -95,6 +96,7 @@ def find_label_issues(
     7            2                0
     """
     check_number("threshold", threshold, also=[None])
+    X, y = with_targets(X, y)
     if pred_probs is None:
         return _from_estimator(estimator, X, y, cv, threshold)
     given, judgement = judge_probabilities(pred_probs, y, getattr(estimator, "classes_", None))

@@ -9,6 +9,7 @@ from memorable.fit.groups import check_refine
 from memorable.fit.metric import METRICS, Metric, group_effects, row_effects
 from memorable.memory import explaining_shortage
 from memorable.ranking import top_rows
+from memorable.samples import with_targets
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -84,6 +85,7 @@ def metric_influence(
             f"metric must be one of {list(METRICS)}, or a function; got {metric!r}. For a "
             "scikit-learn scorer, use LocalDatamodel(scoring=...)."
         )
+    X_test, y_test = with_targets(X_test, y_test)
     if y_test is None and not callable(metric):
         raise ValueError(f"metric={metric!r} needs y_test.")
     check_refine(refine, groups)

@@ -18,6 +18,7 @@ from memorable.estimators.state import VersionedEstimator, all_or_nothing, forge
 from memorable.estimators.unwrap import Subject, final_model, is_fitted, unwrap
 from memorable.fit import CRITERIA
 from memorable.ranking import top_rows
+from memorable.samples import with_targets
 from memorable.validation import check_flag, check_number, check_option, check_sample_weight
 
 # This share of a weighted draw ignores the scores, which bounds the weight that a row can get.
@@ -158,7 +159,7 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         X_kept, y_kept : array-like
             The rows at ``sample_indices_``. A DataFrame keeps its index and its types.
         """
-        X, y = indexable(X, y)
+        X, y = indexable(*with_targets(X, y))
         kept = self.fit(X, y, sample_weight).sample_indices_
         return _safe_indexing(X, kept), _safe_indexing(y, kept)
 

@@ -7,11 +7,13 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import _safe_indexing, indexable
 
+from memorable.datamodel.storage.fingerprint import fingerprint
 from memorable.datamodel.subsets import Stream, uniforms
 from memorable.datamodel.units import Units
 from memorable.devices import Array
 from memorable.fit.groups import Groups
 from memorable.rows import count_rows, in_row_order, row_index
+from memorable.samples import Samples, with_targets
 from memorable.validation import check_no_missing_targets, check_sample_weight, encode_labels
 
 #: Without ``X_query``, at most this many training rows are queries.
@@ -32,6 +34,8 @@ class Queries:
     own: Array
     #: For each candidate, the recorded row that gives its self-influence, if that is wanted.
     selves: Array | None
+    #: For each block, where its rows are in the training data, unless they came from ``X_query``.
+    positions: list[Array | None]
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Problem:
         y_query: Any,
     ) -> "Problem":
         """Check what does not depend on the wrapped estimator."""
+        (X, y), (X_query, y_query) = with_targets(X, y), with_targets(X_query, y_query)
         if y is None:
             raise ValueError("LocalDatamodel requires y to be passed, but the target y is None.")
         X, y = indexable(X, y)
@@ -116,11 +121,13 @@ class Problem:
         count, missing = len(own), np.flatnonzero(selves < 0)
         own = np.where(own >= 0, self.units.members[own], -1)
         self_influence = self_influence and self.units.groups is None
+        positions = [indices]
         if self_influence and len(missing):
+            positions.append(self.candidates[missing])
             selves[missing] = count + np.arange(len(missing))
             blocks.append(self.rows(self.candidates[missing]))
             own = np.concatenate([own, missing])
-        return Queries(blocks, count, indices, own, selves if self_influence else None)
+        return Queries(blocks, count, indices, own, selves if self_influence else None, positions)
 
 
 def _check_candidates(candidates: Any, n_rows: int) -> Array:
@@ -146,7 +153,7 @@ def _check_query_shape(X: Any, X_query: Any, y_query: Any) -> None:
     if np.isscalar(X_query) or not count_rows(X_query):
         raise ValueError("X_query must hold at least one row.")
     shape, expected = (np.shape(rows[:1] if type(rows) is list else rows) for rows in (X_query, X))
-    if shape[1:] != expected[1:]:
+    if shape[1:] != expected[1:] and not (isinstance(X, Samples) or isinstance(X_query, Samples)):
         raise ValueError(
             f"Each row of X_query has shape {shape[1:]}, but those of X have {expected[1:]}. Give "
             "a single query as a table of one row. As the last step of a Pipeline, name X_query "
@@ -160,6 +167,8 @@ def _check_query_shape(X: Any, X_query: Any, y_query: Any) -> None:
 
 def _row_keys(X: Any) -> list[int]:
     """A hash of each row's values."""
+    if isinstance(X, Samples):
+        return [hash(fingerprint(row)) for row in X.inputs()]
     if sparse.issparse(X):
         X = sparse.csr_matrix(X, dtype=np.float64).sorted_indices()
         parts = (np.split(part, X.indptr[1:-1]) for part in (X.indices.astype(np.int64), X.data))

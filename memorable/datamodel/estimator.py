@@ -220,7 +220,7 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         *,
         candidates: Any = None,
         X_query: Any = None,

@@ -17,9 +17,11 @@ from memorable.datamodel.running.learners import Learner, can_freeze
 from memorable.datamodel.storage.fingerprint import fingerprint
 from memorable.estimators.base import MemorableModel
 from memorable.estimators.clones import check_retrainable
+from memorable.estimators.pipelines import last_step
 from memorable.estimators.staged import input_form
 from memorable.fit.outputs import resolve_output
 from memorable.memory import require_memory
+from memorable.samples import Samples
 from memorable.validation import check_flag, check_number, check_option
 
 # The held-out subsets of ``n_validation="auto"``, and the fewest that a small budget cuts them to.
@@ -164,12 +166,14 @@ def check_problem(datamodel: Any, problem: Problem, settings: Settings) -> int:
     if settings.scorer is not None and problem.X_query is not None and problem.y_query is None:
         raise ValueError("scoring needs y_query, the true labels or targets of X_query.")
     problem.check_query_targets(settings.output if settings.scorer is None else "loss", classifies)
-    if problem.X_query is not None and isinstance(datamodel.estimator, MemorableModel):
+    is_table = problem.X_query is not None and not isinstance(problem.X_query, Samples)
+    if is_table and isinstance(datamodel.estimator, MemorableModel):
         options = input_form(datamodel.estimator).options
         check_array(problem.X_query, input_name="X_query", **options)
     if settings.output != "latent":
         return 1
-    n_classes = len(np.unique(y)) if classifies else 0
+    known = getattr(last_step(datamodel.estimator), "classes", None)
+    n_classes = len(np.unique(y if known is None else known)) if classifies else 0
     return n_classes if n_classes > 2 else width
 
 

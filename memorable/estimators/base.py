@@ -20,6 +20,7 @@ from memorable.likelihoods import Gaussian, Likelihood, Poisson
 from memorable.memory import chunks, explaining_shortage
 from memorable.ranking import top_rows
 from memorable.rows import Rows, row_index
+from memorable.samples import with_targets
 from memorable.validation import (
     check_flag,
     check_number,
@@ -57,6 +58,8 @@ class MemorableModel(WhatIf, VersionedEstimator, ABC):
     _likelihoods: tuple[str, ...] = ("categorical", "gaussian", "poisson")
     #: Whether a Gaussian likelihood may have several targets.
     _multi_output = False
+    #: Whether a fit may hold, in place of its rows, what a frozen part makes of them.
+    _shortcuts = True
 
     def _likelihood_name(self) -> str:
         return str(self.likelihood)
@@ -76,6 +79,15 @@ class MemorableModel(WhatIf, VersionedEstimator, ABC):
     def _carry_on(self, trainer: Any, last: Any) -> Trainer:
         """The trainer for a stream's next batch, given the fit on the last one."""
         return trainer  # type: ignore[no-any-return]
+
+    @property
+    def _given_rows(self) -> Any:
+        """The training rows as ``_as_given`` leaves them."""
+        return self._fit.rows
+
+    def _as_given(self, X: Any) -> Any:
+        """Validated queries, before anything that the fit computes from them once and keeps."""
+        return self._check_queries(X)
 
     def _keep(self, fit: Any) -> None:
         """Keep a fit, and set the attributes that describe it."""
@@ -118,9 +130,15 @@ class MemorableModel(WhatIf, VersionedEstimator, ABC):
     def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Data, Likelihood]:
         index, several = row_index(X), self._multi_output and likelihood_name(self) == "gaussian"
         X, y = self._form.training(self, X, y, multi_output=several, copy=self._form.dense)
+        return self._encode(X, y, sample_weight, index)
+
+    def _read_labels(self, X: Any, y: Array, weight: Array, index: Any) -> tuple[Data, Likelihood]:
+        return read_labels(X, y, weight, index)
+
+    def _encode(self, X: Any, y: Array, sample_weight: Any, index: Any) -> tuple[Data, Likelihood]:
         weight = check_sample_weight(sample_weight, X.shape[0])
         if classifies(self):
-            data, likelihood = read_labels(X, y, weight, index)
+            data, likelihood = self._read_labels(X, y, weight, index)
             self.classes_ = np.asarray(data.classes)
         else:
             likelihood = self._regression_likelihood()
@@ -207,18 +225,18 @@ class MemorableModel(WhatIf, VersionedEstimator, ABC):
             the units of ``y`` squared, at the noise that the residuals show.
         """
         X = self._check_queries(X)
-        latent, block = self._fit.latent(X), self._fit.scores.linearization.variance[0]
+        latent, block = self._fit.latent(X), self._fit.scores.steps.shape[1] ** 2
         variance = torch.cat(
             [
                 self._fit.variance(X[rows]).diagonal(dim1=1, dim2=2).clone()
-                for rows in chunks(len(latent), block.numel())
+                for rows in chunks(len(latent), block)
             ]
         )
         variance = (variance + self._fit.shared_variance(X)).clamp(min=0)
         variance = variance * self._fit.dispersion().to(latent.device)
         return as_output(latent), as_output(variance.expand_as(latent))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the accuracy of a classifier, or the R² of a regressor.
 
         Parameters
@@ -235,6 +253,7 @@ class MemorableModel(WhatIf, VersionedEstimator, ABC):
         score : float
             Higher is better.
         """
+        X, y = with_targets(X, y)
         metric = accuracy_score if classifies(self) else r2_score
         return float(metric(y, self.predict(X), sample_weight=sample_weight))
 

@@ -98,7 +98,7 @@ class MemorableGLM(RegressorMixin, LinearModel):  # type: ignore[misc]
         self.max_iter = max_iter
         self.device = device
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return D², the share of the deviance that is explained, as scikit-learn's GLMs do.
 
         Parameters

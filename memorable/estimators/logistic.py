@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.base import ClassifierMixin
-from sklearn.utils.class_weight import compute_class_weight
 
+from memorable.estimators.inputs import check_class_weight, with_class_weights
 from memorable.estimators.linear import LinearModel, best_of, check_grid
 from memorable.families.linear.penalty_path import loo_deviances
 from memorable.fit import Data, Trainer
@@ -116,17 +116,10 @@ class MemorableLogistic(ClassifierMixin, LinearModel):  # type: ignore[misc]
         check_grid("Cs", self.Cs)
         check_option("hessian", self.hessian, ("auto", "exact", "classwise", "diag"))
         super()._check_params()
-        if isinstance(self.class_weight, Mapping):
-            for label, weight in self.class_weight.items():
-                check_number(f"class_weight[{label!r}]", weight, at_least=0)
-        elif self.class_weight is not None and str(self.class_weight) != "balanced":
-            raise ValueError(
-                f"class_weight must be None, 'balanced' or a dict; got {self.class_weight!r}."
-            )
+        check_class_weight(self.class_weight)
 
     def _tune(self, data: Data, likelihood: Likelihood) -> Trainer:
-        if self.class_weight is not None:
-            data = self._with_class_weights(data)
+        data = with_class_weights(data, self.class_weight)
         trainer = self._unpenalised(data, likelihood, self.hessian, self.tol, self.max_iter)
         if isinstance(self.C, str):
             grid = check_grid("Cs", self.Cs)
@@ -136,14 +129,3 @@ class MemorableLogistic(ClassifierMixin, LinearModel):  # type: ignore[misc]
         else:
             self.C_ = float(self.C)
         return replace(trainer, delta=1 / self.C_)
-
-    def _with_class_weights(self, data: Data) -> Data:
-        totals = np.bincount(np.asarray(data.codes), data.weight)
-        if isinstance(self.class_weight, Mapping):
-            given = dict(self.class_weight)
-            by_class = compute_class_weight(given, classes=self.classes_, y=self.classes_)
-        else:
-            by_class = totals[totals > 0].mean() / np.where(totals > 0, totals, np.inf)
-        if np.count_nonzero(totals * by_class) < 2:
-            raise ValueError("class_weight leaves fewer than two classes with positive weight.")
-        return replace(data, weight=data.weight * by_class[data.codes], class_weight=by_class)

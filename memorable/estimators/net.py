@@ -1,5 +1,6 @@
 """``MemorableNet``."""
 
+import copy
 from dataclasses import replace
 from typing import Any, Self
 
@@ -7,20 +8,20 @@ import numpy as np
 import torch
 from sklearn.utils.validation import check_is_fitted
 
-from memorable.devices import move
+from memorable.devices import Array, move, to_numpy
 from memorable.estimators.base import MemorableModel
-from memorable.estimators.inputs import InputForm, check_like
-from memorable.estimators.net_params import PREFIXES, check_params, with_noise, write_recipe
+from memorable.estimators.inputs import InputForm, check_like, read_labels
+from memorable.estimators.net_params import PREFIXES, check_params
+from memorable.estimators.net_setup import as_samples, make_trainer, targets_for
 from memorable.families.net.convergence import warn_if_unfinished
-from memorable.families.net.footprint import require_room_for_factors
 from memorable.families.net.laplace import Method
-from memorable.families.net.probe import describe_recipe
 from memorable.families.net.trainer import NetFit, NetTrainer
-from memorable.families.net.treatment import weaker_layers
+from memorable.families.net.treatment import named_layers, weaker_layers
 from memorable.fit import Data, Trainer
 from memorable.likelihoods import Likelihood
 from memorable.modules import Detaching
 from memorable.rows import Rows
+from memorable.samples import Samples, check_same_form, one_tensor
 
 
 class MemorableNet(MemorableModel):
@@ -46,12 +47,13 @@ class MemorableNet(MemorableModel):
     noise : float or "auto", default="auto"
         The variance of a Gaussian likelihood, in the units of ``y`` squared. ``"auto"`` estimates
         it before training, or from the errors of the given network if ``max_epochs=0``.
-    hessian : {"auto", "exact", "kron", "last_layer", "diag"}, default="auto"
-        ``"exact"`` works over the weights or over the rows, whichever are fewer. ``"kron"`` has
+    hessian : {"auto", "exact", "sites", "kron", "last_layer", "diag"}, default="auto"
+        ``"exact"`` works over the weights or over the rows, whichever are fewer. ``"sites"``
+        does so over a few thousand directions of the rows with the most curvature. ``"kron"`` has
         eigenvalue-corrected Kronecker factors for Linear, Conv1d, Conv2d and Conv3d layers, and a
         diagonal for the others, which ``weaker_layers_`` names. ``"last_layer"`` takes the other
-        layers as fixed. ``"auto"`` is ``"exact"`` while that takes a second or two, and then
-        ``"kron"``.
+        layers as fixed. ``"auto"`` is ``"exact"`` while that takes a second or two, then
+        ``"sites"`` for an MLP with up to 60,000 rows times outputs, and otherwise ``"kron"``.
     hidden_layer_sizes : tuple of int, default=(64,)
         The widths of the default network.
     standardize : bool, default=True
@@ -69,11 +71,30 @@ class MemorableNet(MemorableModel):
     optimizer : torch optimizer class, default=None
         Adam by default. It must have no weight decay of its own.
     callbacks : list of skorch callbacks, default=None
-        There is no validation split, so they must watch ``"train_loss"``.
+        They may watch ``"train_loss"``, and with ``validation_fraction`` also ``"valid_loss"``.
     device : str or torch.device, default="auto"
         Where to compute; ``"auto"`` takes CUDA if there is one.
     random_state : int, RandomState, Generator or None, default=None
         Seeds the first weights, the order of the rows, and dropout.
+    classes : array-like, default=None
+        All the labels, sorted, if ``y`` lacks some that the module has outputs for.
+    prior_mean : {"zero", "initial"}, default="zero"
+        ``"initial"`` shrinks towards the first weights, which suits a pretrained module.
+    validation_fraction : float, default=None
+        Hold out this share of each class, and keep the epoch with its lowest loss. Those rows get
+        weight 0. Refits then run for that many epochs.
+    class_weight : dict or "balanced", default=None
+        Multiplies each row's weight, as in scikit-learn. Refits keep these factors.
+    label_smoothing : float, default=0.0
+        As in ``torch.nn.CrossEntropyLoss``. Residuals and losses are those of the smoothed labels.
+    augment : callable, default=None
+        Takes each training batch and returns a changed one. Scores are of the unchanged rows.
+    collate_fn : callable, default=None
+        Turns a list of rows into a batch, as for a ``DataLoader``; say, by padding them.
+    train_fn : callable, default=None
+        ``train_fn(module, loader)`` trains the module in place, instead of our loop. The loader
+        gives shuffled ``(x, y)`` batches, with class positions as ``y``. Set ``prior_precision``,
+        ``prior_mean``, ``class_weight`` and ``label_smoothing`` to what your loop uses.
     **routed : dict
         ``module__*``, ``optimizer__*`` and ``callbacks__*``, as in skorch.
 
@@ -90,6 +111,8 @@ class MemorableNet(MemorableModel):
         over one standard deviation of Gaussian noise.
     net_ : skorch.NeuralNet
         The fitted net, on the CPU, with ``module_`` and ``history``.
+    validation_rows_ : ndarray of int
+        With ``validation_fraction``, the positions of the rows that were held out.
     hessian_ : str
         The Hessian that was used.
     prior_precision_ : float
@@ -139,6 +162,14 @@ class MemorableNet(MemorableModel):
         callbacks: Any = None,
         device: str | torch.device = "auto",
         random_state: Any = None,
+        classes: Any = None,
+        prior_mean: str = "zero",
+        validation_fraction: float | None = None,
+        class_weight: Any = None,
+        label_smoothing: float = 0.0,
+        augment: Any = None,
+        collate_fn: Any = None,
+        train_fn: Any = None,
         **routed: Any,
     ) -> None:
         self.module = module
@@ -155,9 +186,21 @@ class MemorableNet(MemorableModel):
         self.callbacks = callbacks
         self.device = device
         self.random_state = random_state
+        self.classes = classes
+        self.prior_mean = prior_mean
+        self.validation_fraction = validation_fraction
+        self.class_weight = class_weight
+        self.label_smoothing = label_smoothing
+        self.augment = augment
+        self.collate_fn = collate_fn
+        self.train_fn = train_fn
         self._route(routed)
 
     _routed_names: tuple[str, ...] = ()
+    # What a saved model that lacks these stands for.
+    classes = class_weight = augment = collate_fn = train_fn = _collate = None
+    prior_mean, label_smoothing = "zero", 0.0
+    validation_fraction: float | None = None
 
     def _route(self, routed: dict[str, Any]) -> None:
         if routed:
@@ -205,23 +248,25 @@ class MemorableNet(MemorableModel):
     def weaker_layers_(self) -> dict[str, str]:
         """The layers that an approximate Hessian gives less than two Kronecker factors.
 
-        Each name maps to ``"diagonal"`` or ``"one factor"``. It is empty for an exact Hessian.
+        Each name maps to ``"diagonal"``, ``"one factor"`` or, for a very large embedding table
+        under any Hessian, ``"left out"``.
         """
         check_is_fitted(self)
         method, module = self._fit.trainer.method, self._fit.network.module
-        if method.exact:
-            return {}
+        if method.exact or method.name == "sites":
+            return named_layers(module, dict.fromkeys(method.layout.left_out, "left out"))
         return weaker_layers(module, method.layout, factored=method.name != "diag")
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Train the network and score every training row.
 
         Parameters
         ----------
-        X : array-like of shape (n_rows, ...)
-            A table, images, or integer tokens. The model keeps them.
-        y : array-like of shape (n_rows,) or (n_rows, n_targets)
-            Labels or targets.
+        X : array-like of shape (n_rows, ...), dict or dataset
+            A table, images or integer tokens; a dict of those, which ``forward`` takes by keyword;
+            or a map-style torch or Hugging Face dataset. The model keeps them.
+        y : array-like of shape (n_rows,) or (n_rows, n_targets), default=None
+            Labels or targets, unless the rows are ``(x, y)`` or have a ``"label"`` or ``"labels"``.
         sample_weight : array-like of shape (n_rows,), default=None
             Non-negative weights. Leaving a row out removes all of its weight.
 
@@ -238,26 +283,48 @@ class MemorableNet(MemorableModel):
     def _check_params(self) -> None:
         check_params(self)
 
+    def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Data, Likelihood]:
+        rows = as_samples(X, self.collate_fn)
+        self._collate = self.collate_fn
+        if rows is None:
+            return super()._read(X, y, sample_weight)
+        y = targets_for(rows, y, several=self.likelihood == "gaussian")
+        return self._encode(rows, y, sample_weight, None)
+
+    def _read_labels(self, X: Any, y: Array, weight: Array, index: Any) -> tuple[Data, Likelihood]:
+        return read_labels(X, y, weight, index, self.classes, blocks=False)
+
+    @property
+    def _given_rows(self) -> Any:
+        trunk = self._fit.trainer.trunk
+        return self._fit.rows if trunk is None else trunk.rows
+
+    def _as_given(self, X: Any) -> Any:
+        check_is_fitted(self)
+        own, trunk = self._given_rows, self._fit.trainer.trunk
+        if (rows := as_samples(X, self._collate)) is not None:
+            if isinstance(own, Samples):
+                check_same_form(rows[:1].load(), own[:1].load())
+                return rows
+            X = to_numpy(one_tensor(rows.load()))
+        table = super()._check_queries(X)
+        shape = one_tensor(own[:1].load()).shape if isinstance(own, Samples) else own.shape
+        tokens = (self._fit if trunk is None else trunk).network.tokens
+        check_like(table, tuple(shape[1:]), "{} was fitted", tokens=tokens)
+        return table
+
     def _check_queries(self, X: Any) -> Rows:
-        rows = super()._check_queries(X)
-        check_like(
-            rows, self._fit.data.X.shape[1:], "{} was fitted", tokens=self._fit.network.tokens
-        )
-        return rows
+        rows, trunk = self._as_given(X), self._fit.trainer.trunk
+        return rows if trunk is None else trunk.features(rows, self._fit.device)
 
     def _tune(self, data: Data, likelihood: Likelihood) -> Trainer:
-        recipe = write_recipe(self, data, likelihood)
-        network = describe_recipe(recipe, data)
-        method = Method.choose(self.hessian, network, data, torch.device(self.device_))
-        if method.name == "kron":
-            require_room_for_factors(network, torch.device(self.device_))
-        likelihood = with_noise(self, data, likelihood, network)
-        if likelihood.quadratic:
-            noise = np.array(likelihood.noise_variance)
+        trainer = make_trainer(self, data, likelihood, shortcuts=self._shortcuts)
+        if trainer.likelihood.quadratic:
+            noise = np.array(trainer.likelihood.noise_variance)
             self.noise_ = float(noise[0]) if len(noise) == 1 else noise
-        recipe = replace(recipe, likelihood=likelihood)
-        trainer = NetTrainer(data, likelihood, self.device_, recipe, network, method)
-        return trainer.at_best_evidence() if self.prior_precision == "evidence" else trainer
+        if trainer.recipe.held_out is not None:
+            self.validation_rows_ = trainer.recipe.held_out.copy()
+        return trainer
 
     def _carry_on(self, trainer: NetTrainer, last: NetFit) -> Trainer:
         method = Method.choose(self.hessian, last.network, trainer.data, trainer.device)
@@ -267,6 +334,10 @@ class MemorableNet(MemorableModel):
     def _keep(self, fit: NetFit) -> None:
         super()._keep(fit)
         self.net_, self.hessian_ = fit.net, fit.trainer.method.name
+        if fit.net is not None and fit.trainer.trunk is not None:
+            self.net_ = copy.copy(fit.net)
+            self.net_.module = self.net_.module_ = fit.trainer.trunk.with_tail(fit.net.module_)
+            self.net_.tokens_ = fit.trainer.trunk.network.tokens
         self.prior_precision_ = fit.trainer.recipe.precision
 
     def __sklearn_clone__(self) -> Any:

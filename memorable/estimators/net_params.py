@@ -2,13 +2,16 @@
 
 import copy
 import math
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from memorable.devices import CPU, move, to_numpy
+from memorable.devices import CPU, Array, move, to_numpy
+from memorable.estimators.inputs import check_class_weight
 from memorable.families.net import defaults
 from memorable.families.net.laplace import HESSIANS
 from memorable.families.net.mlp import MLP
@@ -17,9 +20,15 @@ from memorable.families.net.randomness import draw_seed
 from memorable.families.net.recipe import Recipe
 from memorable.fit import Data
 from memorable.likelihoods import Gaussian, Likelihood
+from memorable.memory import CHUNK_VALUES, chunks
 from memorable.modules import duplicate
+from memorable.samples import Samples, tensors_of
 from memorable.validation import check_flag, check_number, check_option
 
+_FOR_CLASSES = ("classes", "class_weight", "label_smoothing")
+_FOR_TRAINING = ("validation_fraction", "augment", "train_fn")
+#: What continual learning cannot follow.
+ONE_FIT_ONLY = (*_FOR_CLASSES, "prior_mean", "validation_fraction", "collate_fn", "train_fn")
 PREFIXES = ("module__", "optimizer__", "callbacks__")
 
 
@@ -50,6 +59,40 @@ def check_params(net: Any) -> None:
     if not (net.callbacks is None or isinstance(net.callbacks, list | tuple)):
         raise ValueError(f"callbacks must be a list; got {net.callbacks!r}.")
     _check_module(net)
+    _check_training(net)
+
+
+def _check_training(net: Any) -> None:
+    check_option("prior_mean", net.prior_mean, ("zero", "initial"))
+    check_number("validation_fraction", net.validation_fraction, above=0, below=1, also=[None])
+    check_number("label_smoothing", net.label_smoothing, at_least=0, below=1)
+    check_class_weight(net.class_weight)
+    for name in ("augment", "collate_fn", "train_fn"):
+        if not (getattr(net, name) is None or callable(getattr(net, name))):
+            raise ValueError(f"{name} must be a function or None; got {getattr(net, name)!r}.")
+    if net.likelihood != "categorical" and (given := changed(net, _FOR_CLASSES)):
+        raise ValueError(f"{given[0]} needs likelihood='categorical'.")
+    if net.classes is not None and not (
+        np.ndim(net.classes) == 1 and np.array_equal(net.classes, np.unique(net.classes))
+    ):
+        raise ValueError(
+            "classes must be distinct and sorted, as the module's outputs are taken to be. For "
+            "another order, use the outputs' positions as the labels."
+        )
+    if net.classes is not None and len(net.classes) < 2:
+        raise ValueError("classes must hold two labels or more.")
+    if net.max_epochs == 0 and (given := changed(net, ("prior_mean", *_FOR_TRAINING))):
+        raise ValueError(
+            f"{given[0]} is for training, and max_epochs=0 takes the weights as given."
+        )
+    if net.train_fn and (given := changed(net, ("validation_fraction", "callbacks", "optimizer"))):
+        raise ValueError(f"train_fn takes the place of our training loop, so {given[0]} is unused.")
+
+
+def changed(net: Any, names: Iterable[str]) -> list[str]:
+    """Those of these parameters that are not at their defaults."""
+    values = ((name, getattr(net, name)) for name in names)
+    return [name for name, x in values if not (x is None or (np.isscalar(x) and x in (0, "zero")))]
 
 
 def _check_module(net: Any) -> None:
@@ -81,7 +124,7 @@ def write_recipe(net: Any, data: Data, likelihood: Likelihood) -> Recipe:
     source = net.module
     if source is None:
         source = MLP.sized(
-            data,
+            as_one_array(data),
             likelihood,
             tuple(map(int, _hidden_sizes(net))),
             standardize=net.standardize,
@@ -111,7 +154,37 @@ def write_recipe(net: Any, data: Data, likelihood: Likelihood) -> Recipe:
         optimizer_arguments=copy.deepcopy(net._routed("optimizer__")),
         callbacks=copy.deepcopy(callbacks),
         seed=draw_seed(net.random_state),
+        from_start=net.prior_mean == "initial",
+        augment=net.augment,
+        train_fn=net.train_fn,
     )
+
+
+def as_one_array(data: Data, *, targets_will_do: bool = False) -> Data:
+    """The data with its rows in an array: of a large dataset, only an even sample of them."""
+    if not isinstance(data.X, Samples):
+        return data
+    first = data.X[:1].load()
+    if isinstance(first, dict) or data.X.collate is not None:
+        if not targets_will_do:
+            raise ValueError("A dict, or rows that collate_fn pads, need a module to take them.")
+        return replace(data, X=np.zeros((len(data.weight), 1)))
+    rows = np.flatnonzero(data.weight)
+    rows = rows[:: math.ceil(len(rows) * first.numel() / CHUNK_VALUES)]
+    parts = [tensors_of(data.X[rows[part]].load())[0] for part in chunks(len(rows), 1, 256)]
+    return Data(to_numpy(torch.cat(parts)), data.target[rows], data.weight[rows])
+
+
+def hold_out(net: Any, data: Data, seed: int) -> tuple[Data, Array]:
+    """The data with the rows of ``validation_fraction`` at weight 0, and those rows."""
+    order = np.random.default_rng(seed).permutation(np.flatnonzero(data.weight))
+    codes = np.zeros(len(order), dtype=np.intp) if data.codes is None else data.codes[order]
+    parts = (order[codes == code] for code in np.unique(codes))
+    share = net.validation_fraction
+    rows = np.sort(np.concatenate([x[: min(round(share * len(x)), len(x) - 1)] for x in parts]))
+    if not len(rows):
+        raise ValueError(f"validation_fraction={share} holds out none of {len(order):,} rows.")
+    return replace(data, weight=data.weight * ~np.isin(np.arange(len(data.weight)), rows)), rows
 
 
 def with_noise(
@@ -126,5 +199,5 @@ def with_noise(
         latent = move(network, torch.device(net.device_)).latent(data.X)
         noise = defaults.noise_of_fit(data, to_numpy(latent))
     else:
-        noise = defaults.noise_before_training(data)
+        noise = defaults.noise_before_training(as_one_array(data, targets_will_do=True))
     return Gaussian(tuple(noise.tolist()))

@@ -33,6 +33,7 @@ def regression_likelihood(model: MemorableModel) -> Likelihood:
 def fit_apart(model: MemorableModel, tuning: Batch, training: Batch, last: Any) -> None:
     """Tune ``model`` on some rows and train it on others, going on from any ``last`` estimator."""
     model.device_ = str(model._check_setup())
+    model._shortcuts = False  # the rows that it trains on are not those that it is tuned on
     trainer = replace(model._tune(*model._read(*tuning)), data=model._read(*training)[0])
     if last is not None:
         trainer = model._carry_on(trainer, last._fit)

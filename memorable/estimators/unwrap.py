@@ -19,11 +19,12 @@ from memorable.estimators.foreign import kinds
 from memorable.estimators.foreign.adoption import describe, no_formula
 from memorable.estimators.foreign.wrapped import WrappedModel
 from memorable.estimators.pipelines import is_sampler, take_apart, transform
-from memorable.estimators.same_rows import same_rows
+from memorable.estimators.same_rows import same_rows, same_samples
 from memorable.fit import Fit
 from memorable.fit.diagnostics import as_table
 from memorable.fit.groups import Groups
 from memorable.rows import Rows, count_rows, row_index
+from memorable.samples import Samples, as_rows, is_dataset, with_targets
 
 # Predictions for the same rows may differ by this share of their spread.
 _SAME_LATENT = 1e-4
@@ -46,6 +47,11 @@ class Subject:
     def fit(self) -> Fit:
         """The model as a value."""
         return self.model._fit
+
+    @property
+    def given_rows(self) -> Any:
+        """The training rows as the model was given them; those of a dataset are not read."""
+        return self.model._given_rows
 
     @property
     def present(self) -> Array:
@@ -86,7 +92,9 @@ class Subject:
     def one_query(self, query: Any) -> Any:
         """A single query, given with or without its row axis, as the model takes it."""
         first = self.steps[0] if self.steps else self.model
-        if isinstance(query, str):
+        if is_dataset(query):
+            query = as_rows(query)
+        elif isinstance(query, str):
             query = [query]
         elif hasattr(query, "iloc") and query.ndim == 1 and hasattr(first, "n_features_in_"):
             unknown = dict.fromkeys(query.index[query.isna()], object)  # NaN may be missing text
@@ -98,7 +106,7 @@ class Subject:
             if not shape:
                 raise ValueError(f"query must be a row of features; got {query!r}.")
             flat = shape == (getattr(first, "n_features_in_", None),)
-            if flat or (not self.steps and shape == self.fit.data.X.shape[1:]):
+            if flat or (not self.steps and shape == _shape_of_a_row(self.given_rows)):
                 query = [query] if isinstance(query, list) else np.asarray(query)[None]
         if count_rows(query) != 1:
             raise ValueError(f"query must be one row; got shape {np.shape(query)}.")
@@ -135,7 +143,10 @@ class Subject:
         if isinstance(self.model, WrappedModel):  # its rows may be of any kind
             ours, theirs = map(self.fit.latent, (self.fit.rows, self.rows(X)[self.positions]))
             return bool(np.allclose(ours, theirs, rtol=0, atol=_SAME_LATENT * float(ours.std())))
-        return same_rows(self.fit.rows, self.rows(X), self.positions, transformed=bool(self.steps))
+        own, given = self.given_rows, self.model._as_given(self.transform(X))
+        if isinstance(own, Samples) or isinstance(given, Samples):
+            return same_samples(own, given[self.positions])
+        return same_rows(own, given, self.positions, transformed=bool(self.steps))
 
 
 def unwrap(
@@ -147,6 +158,7 @@ def unwrap(
     of ours, and ``weight`` then says what it was fitted with. ``sure`` says that the caller has
     just fitted the estimator on these rows, so they need no check.
     """
+    X, y = with_targets(X, y)
     ours, given = isinstance(final_model(estimator), MemorableModel), is_fitted(estimator)
     if given and ours and not sure and weight is not None:
         raise ValueError("The estimator is fitted already, so it cannot take sample_weight.")
@@ -177,6 +189,11 @@ def _adopted(model: Any, steps: list[Any], X: Any, y: Any, weight: Any, *, sure:
             raise ValueError("These are not the rows that the estimator was fitted on: too few.")
     ours = kinds.adopt(model, steps, X, y, weight, kept, sure=sure)
     return Subject(ours, steps, np.arange(n_given) if kept is None else kept, row_index(X), n_given)
+
+
+def _shape_of_a_row(rows: Any) -> tuple[int, ...] | None:
+    first = rows[:1].load() if isinstance(rows, Samples) else rows
+    return None if isinstance(first, dict) else tuple(first.shape[1:])
 
 
 def final_model(estimator: Any) -> Any:

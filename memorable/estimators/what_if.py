@@ -14,6 +14,7 @@ from memorable.fit.influence import group_influence, helpful_sign, influence, mo
 from memorable.fit.outputs import QueryOutput
 from memorable.memory import explaining_shortage
 from memorable.rows import Rows, row_index, select_rows
+from memorable.samples import with_targets
 from memorable.validation import check_flag, check_number, check_option
 
 if TYPE_CHECKING:
@@ -101,6 +102,7 @@ class WhatIf(ABC):
             A row that supports a prediction has a positive margin and a negative loss. The third
             axis is there only for the latent of a model with several outputs.
         """
+        X, y = with_targets(X, y)
         X = self._check_queries(X)
         check_refine(refine, groups)
         measure = QueryOutput.of(self._fit, X, y, output)
@@ -138,6 +140,7 @@ class WhatIf(ABC):
         effects : ndarray of shape (n_queries, k)
             Their entries of ``influence``.
         """
+        X, y = with_targets(X, y)
         X, fit = self._check_queries(X), self._fit
         check_number("k", k, at_least=0, integer=True)
         check_option("order", order, ("absolute", "helpful", "harmful"))
@@ -223,6 +226,7 @@ class WhatIf(ABC):
         """
         self._check_method(method)
         check_flag("refine", refine)
+        X_new, y_new = with_targets(X_new, y_new)
         if y_new is None:
             raise ValueError("y_new must hold the new rows' labels. Without them, use score_rows.")
         X, fit = self._check_queries(X), self._fit
@@ -251,6 +255,7 @@ class WhatIf(ABC):
             ``leverage``, ``lambda`` and, given ``y``, ``residual``: what ``diagnostics`` would show
             for the row in a fit that includes it.
         """
+        X, y = with_targets(X, y)
         rows = self._check_queries(X)
         return as_table(addition.score_rows(self._fit, rows, y), row_index(X))
 

@@ -2,6 +2,7 @@
 
 from memorable.fit.data import Data
 from memorable.fit.fit import CRITERIA, Fit, Trainer
+from memorable.fit.narrow import NarrowLinearization
 from memorable.fit.scores import Linearization
 from memorable.fit.stack import NotStackableError, Stack, StackPlan
 
@@ -10,6 +11,7 @@ __all__ = [
     "Data",
     "Fit",
     "Linearization",
+    "NarrowLinearization",
     "NotStackableError",
     "Stack",
     "StackPlan",

@@ -2,7 +2,7 @@
 
 Either way the latent at x with the row, minus without it, is ``J(x) inv(H) J_i' t_i`` for a step
 ``t_i``. Steps and variances are written in K orthonormal directions of each row's latent, which
-may be all C of them.
+are one or all C of them.
 """
 
 from dataclasses import dataclass
@@ -57,7 +57,10 @@ def step_in(
     for _ in range(_MOST_STEPS):
         moved = latent + product(response, steps)[..., 0]
         pull = weight * (basis @ likelihood.residual(moved, target)[..., None])
-        curvature = weight * (basis @ likelihood.curvature(moved, target) @ basis.mT)
+        if basis.shape[1] < basis.shape[2]:  # one direction, so no block need be formed
+            curvature = weight * likelihood.bend(moved, basis[:, 0])[:, None, None]
+        else:
+            curvature = weight * (basis @ likelihood.curvature(moved, target) @ basis.mT)
         change = product(removal_gain(variance, -curvature), pull - steps)
         if likelihood.quadratic:
             return change[..., 0]

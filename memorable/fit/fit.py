@@ -20,7 +20,6 @@ from memorable.fit.scores import Linearization, RowScores
 from memorable.fit.stack import NotStackableError, Stack, StackPlan
 from memorable.likelihoods import Likelihood
 from memorable.posterior.base import Posterior
-from memorable.posterior.formulas import trace
 from memorable.rows import Rows
 from memorable.validation import check_option
 
@@ -51,6 +50,11 @@ class Trainer(ABC):
     def device(self) -> torch.device:
         """Where this trainer and its fits compute."""
         return surviving_device(self.device_name)
+
+    @property
+    def stacks(self) -> bool:
+        """Whether a user may expect ``stack`` to work, and so should be told if it does not."""
+        return True
 
     @abstractmethod
     def train(self, weight: Array, seed: int | None = None, near: Any = None) -> "Fit":
@@ -157,9 +161,10 @@ class Fit(ABC):
         """
         return 0.0
 
-    def loo_variance(self) -> Tensor:
-        """The variance ``(n, B, B)`` that each training row's latent has in a refit without it."""
-        return self.scores.loo_variance().to(self.device) + self.unseen_variance(self.rows)
+    def loo_variance(self, rows: slice = slice(None)) -> Tensor:
+        """The variance ``(k, B, B)`` that each training row's latent has in a refit without it."""
+        own = self.scores.loo_variance(rows).to(self.device)
+        return own + self.unseen_variance(self.data.X[rows])
 
     def predictive_latent(self, latent: Tensor, variance: Callable[[], Tensor]) -> Tensor:
         """The latent whose plain link is the prediction. Override to integrate over the latent."""
@@ -262,7 +267,7 @@ class Fit(ABC):
     @cached_property
     def scores(self) -> RowScores:
         """The linearization and each row's Newton step, on the CPU. They are made on first use."""
-        scores = move(RowScores.of(self.linearize(), to_tensor(self.weight, self.device)), CPU)
+        scores = move(self.linearize().scored(to_tensor(self.weight, self.device)), CPU)
         if not (
             scores.linearization.residual.isfinite().all() and scores.leverage.isfinite().all()
         ):
@@ -285,7 +290,7 @@ class Fit(ABC):
     @property
     def curvature_trace(self) -> Array:
         """``lambda_``, ``(n,)``; the mean over a regressor's targets."""
-        return to_numpy(trace(self.scores.linearization.curvature) / self._n_averaged)
+        return to_numpy(self.scores.curvature_trace / self._n_averaged)
 
     @property
     def _n_averaged(self) -> int:

@@ -1,6 +1,6 @@
 """Each training row's effect on the outputs of queries."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -21,12 +21,22 @@ from memorable.rows import Rows
 def influence(fit: Fit, X: Rows, measure: QueryOutput) -> Array:
     """With each row minus without it, ``(m, n)``; ``(m, n, C)`` for a latent of several outputs."""
     fit.warn_if_undefined()
-    latent = fit.latent(X)
-    return _per_query(
-        measure,
-        len(fit.weight),
-        lambda part: measure.change(latent[part], fit.effects(X[part]), part),
-    )
+    latent, result = fit.latent(X), _allocate(measure, len(fit.weight), "rows")
+    for part in _query_chunks(fit, measure):
+        result[part] = to_numpy(_changes(fit, X, measure, latent, part))
+    return result[..., 0] if result.shape[2] == 1 else result
+
+
+def _changes(fit: Fit, X: Rows, measure: QueryOutput, latent: Tensor, part: slice) -> Tensor:
+    """``(m, n, W)`` for some of the queries."""
+    if measure.name == "latent" or not (fit.has_scores and fit.scores.narrow):
+        return measure.change(latent[part], fit.effects(X[part]), part)
+    latent, target = latent[part], measure.target[part]
+    along = measure.likelihood.margin_gradient(latent, target)
+    margins = fit.effects(X[part], along)
+    if measure.name == "margin":
+        return margins
+    return measure.change(latent, margins * (along / along.square().sum(1, True))[:, None], part)
 
 
 def group_influence(removal: GroupRemoval, X: Rows, measure: QueryOutput) -> Array:
@@ -48,8 +58,8 @@ def most_influential(
     latent, k = fit.latent(X), min(k, len(fit.weight))
     require_memory(16 * len(latent) * k, f"{k:,} rows for each query", "Lower k.")
     rows, effects = np.empty((len(latent), k), dtype=np.intp), np.empty((len(latent), k))
-    for part in _query_chunks(measure, len(fit.weight)):
-        values = measure.change(latent[part], fit.effects(X[part]), part)[..., 0]
+    for part in _query_chunks(fit, measure):
+        values = _changes(fit, X, measure, latent, part)[..., 0]
         keys = values.abs() if sign is None else sign[part] * values
         top = keys.nan_to_num_(-torch.inf).topk(k).indices
         rows[part], effects[part] = to_numpy(top), to_numpy(values.gather(1, top))
@@ -84,7 +94,7 @@ class Centre:
     ) -> None:
         scores, rows = fit.scores, to_tensor(candidates, CPU, None)
         held, pull = scores.held(rows) / inclusion_prob, scores.pull(rows) / inclusion_prob
-        variance = scores.linearization.variance[rows]
+        variance = scores.variance(rows)
         steps = centre_step(variance, held, pull, inclusion_prob).nan_to_num(0, 0, 0)
         self._steps, self._variance = move((steps, variance), fit.device)
         self._posterior, self._X, self._Z = fit.posterior, X, fit.rows[candidates]
@@ -122,14 +132,6 @@ class Centre:
         return self._X[queries], None if self._along is None else self._along[queries]
 
 
-def _per_query(measure: QueryOutput, n_rows: int, compute: Callable[[slice], Tensor]) -> Array:
-    """Fill an ``(m, n_rows[, C])`` result, a chunk of queries at a time."""
-    result = _allocate(measure, n_rows, "rows")
-    for part in _query_chunks(measure, n_rows):
-        result[part] = to_numpy(compute(part))
-    return result[..., 0] if result.shape[2] == 1 else result
-
-
 def _allocate(measure: QueryOutput, count: int, what: str) -> Array:
     n_queries, n_latent = measure.target.shape
     width = n_latent if measure.name == "latent" else 1
@@ -142,9 +144,11 @@ def _allocate(measure: QueryOutput, count: int, what: str) -> Array:
     return np.empty((n_queries, count, width))
 
 
-def _query_chunks(measure: QueryOutput, n_rows: int) -> Iterable[slice]:
+def _query_chunks(fit: Fit, measure: QueryOutput) -> Iterable[slice]:
     # Each chunk is one pass over the training rows, so these chunks are larger than usual.
     n_queries, n_latent = measure.target.shape
-    parts = list(chunks(n_queries, n_rows * n_latent // 4))
+    if measure.name == "margin" and fit.has_scores and fit.scores.narrow:
+        n_latent = 1
+    parts = list(chunks(n_queries, len(fit.weight) * n_latent // 4))
     bar: Iterable[slice] = tqdm(parts, desc="Influence", unit="chunk", delay=5, leave=False)
     return bar

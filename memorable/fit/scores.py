@@ -1,6 +1,7 @@
 """The per-row results of one fit, computed once from its linearization."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -35,6 +36,10 @@ class Linearization:
     #: ``formulas.removal_gain``, where the family can compute it without cancellation.
     gain: Tensor | None = None
 
+    def scored(self, weight: Tensor) -> "RowScores":
+        """What leaving out each row does, at these weights."""
+        return RowScores.of(self, weight)
+
 
 @stored("fit.row_scores")
 @dataclass(frozen=True)
@@ -52,6 +57,9 @@ class RowScores:
     shift: Tensor
     #: Where rounding has spoiled the step, ``(n,)``.
     imprecise: Tensor
+
+    #: Whether directions of the latent cost so much that only those that matter are followed.
+    narrow: ClassVar[bool] = False
 
     @classmethod
     def of(cls, fit: Linearization, weight: Tensor) -> "RowScores":
@@ -86,6 +94,19 @@ class RowScores:
         """The rows without which the others do not determine the fit."""
         return self.shift.isnan().any(1)
 
+    @property
+    def curvature_trace(self) -> Tensor:
+        """``(n,)``"""
+        return formulas.trace(self.linearization.curvature)
+
+    def curvature(self, rows: Tensor | slice) -> Tensor:
+        """The unweighted curvature of these rows, ``(k, B, B)``."""
+        return self.linearization.curvature[rows]
+
+    def variance(self, rows: Tensor | slice) -> Tensor:
+        """The variance of their latents, ``(k, B, B)``."""
+        return self.linearization.variance[rows]
+
     def held(self, rows: Tensor | slice) -> Tensor:
         """The weighted curvature that ``H`` holds for these rows, ``(k, B, B)``."""
         held = (
@@ -100,8 +121,8 @@ class RowScores:
         weighted = self.weight[rows, None] * self.linearization.residual[rows]
         return weighted.reshape(-1, *self.steps.shape[1:])
 
-    def loo_variance(self) -> Tensor:
-        """Each row's variance without that row, ``(n, B, B)``."""
+    def loo_variance(self, rows: slice = slice(None)) -> Tensor:
+        """Each of these rows' variance without that row, ``(k, B, B)``."""
         if self.linearization.gain is not None:
-            return formulas.product(self.linearization.variance, self.linearization.gain)
-        return formulas.variance_without(self.linearization.variance, self.held(slice(None)))
+            return formulas.product(self.variance(rows), self.linearization.gain[rows])
+        return formulas.variance_without(self.variance(rows), self.held(rows))

@@ -16,6 +16,7 @@ from memorable.devices import Array, move, to_numpy, to_tensor
 from memorable.fit.effects import Effects, output_change, own_change, step_in
 from memorable.fit.fit import Fit
 from memorable.fit.outputs import QueryOutput
+from memorable.likelihoods.directions import leading_roots
 from memorable.memory import chunks, require_memory
 from memorable.posterior.formulas import product, removal_gain, trace
 from memorable.posterior.jacobians import Blocks, JacobianMap, merged
@@ -26,6 +27,8 @@ from memorable.rows import Rows
 _WORK = 4e10
 # Under this many products, a row moves in every direction of its latent and not only in one.
 _EVERY_DIRECTION_WORK = 4e9
+# The directions of each row that may become sites, where there are many classes.
+_NARROW = 8
 # Training leaves noise in a residual, so taking a row out magnifies that by no more than this.
 _LARGEST_GAIN = 20.0
 
@@ -51,8 +54,12 @@ def site_effects(
     dampings: tuple[int, ...],
     *,
     own: bool,
+    narrow: bool,
 ) -> Effects:
-    """``Fit.effects_by_damping``, for a model with these Jacobians and this prior precision."""
+    """``Fit.effects_by_damping``, for a model with these Jacobians and this prior precision.
+
+    ``narrow`` keeps a few directions of each row's curvature, for a softmax of many classes.
+    """
     jacobians, rows, device = Folded(jacobians), fit.rows, fit.device
     latent, target = fit.latent(rows), to_tensor(fit.data.target, device)
     measure, (m, n, n_latent) = (
@@ -61,12 +68,15 @@ def site_effects(
     )
     width = n_latent if measure.name == "latent" else 1
     most = affordable(jacobians, rows, n * (width if own else 1) + m * width, _WORK, device)
-    curvature = fit.likelihood.curvature(latent, target)
-    sites = Sites.choose(jacobians, rows, curvature, fit.weight, most, delta)
+    if narrow:
+        basis, curvature = leading_roots(latent, target, _NARROW)
+    else:
+        basis, curvature = None, fit.likelihood.curvature(latent, target)
+    sites = Sites.choose(jacobians, rows, curvature, fit.weight, most, delta, basis)
     values = ladder(sites, delta, float(fit.weight.sum()))
     factors = [(values[each], sites.factor(values[each])) for each in dampings]
 
-    cheap = n * n_latent * len(sites.rows) ** 2 <= _EVERY_DIRECTION_WORK
+    cheap = not narrow and n * n_latent * len(sites.rows) ** 2 <= _EVERY_DIRECTION_WORK
     every_direction = cheap or n_latent == 1 or (own and width > 1)
     moving = _Candidates.of(fit, sites, candidates, latent, every_direction=every_direction)
     queries = _Queries.of(measure, fit.latent(X))

@@ -4,6 +4,7 @@ from memorable.likelihoods.base import MASKED_LATENT, Expectations, Likelihood
 from memorable.likelihoods.categorical import Bernoulli, Categorical, Softmax, categorical
 from memorable.likelihoods.gaussian import Gaussian
 from memorable.likelihoods.log_link import Poisson, Tweedie
+from memorable.likelihoods.smoothed import smoothed
 
 __all__ = [
     "MASKED_LATENT",
@@ -16,4 +17,5 @@ __all__ = [
     "Softmax",
     "Tweedie",
     "categorical",
+    "smoothed",
 ]

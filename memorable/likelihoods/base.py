@@ -66,6 +66,10 @@ class Likelihood(ABC):
         """Twice the excess of the loss over a perfect fit's, shape ``(...)``."""
         return 2 * self.loss(latent, target)
 
+    def bend(self, latent: Tensor, step: Tensor) -> Tensor:
+        """``step' curvature step`` under the expected curvature, shape ``(...)``."""
+        return (step[..., None, :] @ self.curvature(latent) @ step[..., None])[..., 0, 0]
+
     def mean_slope(self, latent: Tensor) -> Tensor:
         """The derivative of the mean in ``f``, ``(..., C, C)``."""
         return self.curvature(latent)

@@ -115,6 +115,10 @@ class Softmax(Categorical):
         pairs = p[..., :, None] * p[..., None, :] * apart
         return torch.diag_embed(pairs.sum(-1)) - pairs
 
+    def bend(self, latent: Tensor, step: Tensor) -> Tensor:
+        p = latent.softmax(-1)
+        return (p * (step - (p * step).sum(-1, keepdim=True)).square()).sum(-1)
+
     def mean(self, latent: Tensor) -> Tensor:
         return latent.softmax(-1)
 

@@ -1,5 +1,6 @@
 """The most and least memorable images of each class."""
 
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -7,8 +8,9 @@ import numpy as np
 from memorable.devices import Array
 from memorable.estimators.unwrap import unwrap
 from memorable.plotting.base import PLAIN, Display, require
-from memorable.plotting.tiles import draw_tiles, training_images
+from memorable.plotting.tiles import as_images, draw_tiles, training_images
 from memorable.ranking import top_rows
+from memorable.samples import is_dataset
 from memorable.validation import check_number
 
 _GAP = 0.5
@@ -110,11 +112,12 @@ class ImageGridDisplay(Display):
         class_names = getattr(model, "classes_", None) if class_names is None else class_names
         if class_names is not None and len(class_names) != len(groups):
             raise ValueError(f"class_names has {len(class_names)} names for {len(groups)} classes.")
-        images = subject.fit.rows if images is None else images
-        pictures = training_images(images, subject.n_given, subject.positions)
-        ranked = [rows[top_rows(scores[rows], len(rows))] for rows in groups]
-        most = [pictures[rows[: min(k, (len(rows) + 1) // 2)]] for rows in ranked]
-        least = [pictures[rows[::-1][: min(k, len(rows) // 2)]] for rows in ranked]
+        images = subject.given_rows if images is None else images
+        images = images if is_dataset(images) else as_images(images)
+        pictures = partial(training_images, images, subject.n_given)
+        ranked = [subject.positions[rows[top_rows(scores[rows], len(rows))]] for rows in groups]
+        most = [pictures(rows[: min(k, (len(rows) + 1) // 2)]) for rows in ranked]
+        least = [pictures(rows[::-1][: min(k, len(rows) // 2)]) for rows in ranked]
         return cls(most, least, class_names=class_names, criterion=criterion).plot(ax, cmap=cmap)
 
     def plot(self, ax: Any = None, *, cmap: Any = "gray_r") -> Self:

@@ -121,7 +121,7 @@ class MemoryMapDisplay(Display):
         if X is None and subject.steps:
             raise ValueError("A Pipeline does not keep its input: pass X.")
         if X is None:
-            X, names = subject.fit.rows, getattr(model, "feature_names_in_", None)
+            X, names = subject.given_rows, getattr(model, "feature_names_in_", None)
         if subject.fit.data.y.ndim > 1:
             raise ValueError("Only a regressor of one target can be drawn.")
         points, scores = _as_points(X)[subject.positions], model.memorability(criterion)

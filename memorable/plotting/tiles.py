@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from memorable.devices import Array
+from memorable.samples import Samples, as_rows, is_dataset, one_tensor
 
 _CHANNELS = (1, 3, 4)
 
@@ -30,9 +31,11 @@ def as_images(images: Any) -> Array:
 
 def training_images(images: Any, n_rows: int | None, rows: Array) -> Array:
     """The images of some rows, given one for each of the ``n_rows`` training rows."""
-    array = as_images(images)
+    array = as_rows(images) if is_dataset(images) else as_images(images)
     if len(array) <= rows.max(initial=-1) or n_rows not in (None, len(array)):
         raise ValueError(f"images must hold one image per training row; got {len(array):,}.")
+    if isinstance(array, Samples):  # one more row gives even an empty choice its shape
+        return as_images(one_tensor(array[np.r_[0, rows]].load()))[1:]
     return np.asarray(array[rows])
 
 

@@ -7,7 +7,7 @@ K counts the directions in the latent along which the Jacobian was taken.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import torch
@@ -37,11 +37,15 @@ class Block:
 
     def squares(self) -> Tensor:
         """The diagonal of ``J' J``, summed over the rows, as ``(O, I)``."""
+        if self.inputs.shape[1] == 1:  # a product with one column is slow
+            return (self.grads * self.inputs[:, None]).square_().sum((0, 1))[:, None]
         return self.grads.square().sum(1).T @ self.inputs.square()
 
     def gram(self, scale: Tensor) -> Tensor:
         """``J diag(scale) J'`` for each row, ``(m, K, K)``. ``scale`` is ``(O, I)`` or 0-d."""
         squares = self.inputs.square()
+        if squares.shape[1] == 1:
+            return (self.grads * scale.reshape(-1)) @ self.grads.mT * squares[:, None]
         weight = squares @ scale.T if scale.ndim else scale * squares.sum(1, keepdim=True)
         return (self.grads * weight[:, None, :]) @ self.grads.mT
 
@@ -95,6 +99,20 @@ class Layer:
         total = total.reshape(m, size, width, -1)
         return Block.of((total if left is None else left.T @ total).flatten(2))
 
+    def pieces(self, left: Tensor | None = None, right: Tensor | None = None) -> Iterator[Block]:
+        """``block``, for as few rows at a time as keep what is formed in a processor's cache.
+
+        The factors of all the rows are turned together first, where that is the cheaper way.
+        """
+        m, size, width, positions = self.grads.shape
+        grads, inputs = self.grads, self.inputs
+        if self.shared and right is not None and positions < size * width:
+            inputs, right = (inputs.mT @ right).mT, None
+        if self.shared and left is not None and positions < inputs.shape[1]:
+            grads, left = (grads.mT @ left).mT, None
+        for rows in chunks(m, 4 * size * width * inputs.shape[1] * self.shared):
+            yield replace(self, grads=grads[rows], inputs=inputs[rows]).block(left, right)
+
 
 def joined(parts: list[Tensor], axis: int = 0) -> Tensor:
     """``torch.cat``, without its copy where there is only one part."""
@@ -114,6 +132,10 @@ class JacobianMap(ABC):
 
         By default the directions are the C latent outputs.
         """
+
+    def factors(self, X: Rows, directions: Tensor | None = None) -> Iterator[list[Layer]]:
+        """As ``layers``, for a caller that takes ``pieces``, so that chunks may be larger."""
+        return self.layers(X, directions)
 
     def blocks(self, X: Rows, directions: Tensor | None = None) -> Iterator[list[Block]]:
         """As ``layers``, in the weights' own basis."""

@@ -7,7 +7,7 @@ Approximate Natural Gradient Descent in a Kronecker-factored Eigenbasis* (NeurIP
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -16,8 +16,9 @@ from torch import Tensor
 
 from memorable.codec import stored
 from memorable.devices import to_numpy, to_tensor
+from memorable.memory import chunks
 from memorable.posterior.diagonalized import Diagonalized
-from memorable.posterior.jacobians import Blocks, JacobianMap, Layer
+from memorable.posterior.jacobians import Block, Blocks, JacobianMap, Layer, joined
 from memorable.rows import Rows
 
 #: A side of a layer that is wider than this keeps its own basis: eigenvectors cost its cube.
@@ -26,6 +27,8 @@ WIDEST_FACTOR = 4700
 _BASIS_POSITIONS, _BASIS_LEAST_ROWS = 16_384, 512
 # The directions, over all rows, that a sketch keeps at least.
 _SKETCH_DIRECTIONS = 8192
+# The solved queries that share one pass over the other rows may take so many chunks of memory.
+_QUERY_CHUNKS = 64
 # Past this many outputs, those whose summed eigenvalues are within this ratio are pooled.
 _NARROW, _RUN_RATIO = 64, 1.25
 
@@ -46,10 +49,10 @@ def eigenbases(jacobians: JacobianMap, X: Rows, root: Tensor) -> Bases:
     wanted = [
         _BASIS_POSITIONS // layer.inputs.shape[2] + 2 * layer.inputs.shape[1] for layer in layers
     ]
-    X, root = _sample(X, root, max(_BASIS_LEAST_ROWS, *wanted))
+    X, root = sample(X, root, max(_BASIS_LEAST_ROWS, *wanted))
     strides = [max(1, len(root) // max(_BASIS_LEAST_ROWS, count)) for count in wanted]
     done = 0
-    for chunk in jacobians.layers(X, root):
+    for chunk in jacobians.factors(X, root):
         for layer, (left, right), stride in zip(chunk, sums, strides, strict=True):
             rows = slice(-done % stride, None, stride)
             _add_partial_traces(layer.grads[rows], layer.inputs[rows], left, right)
@@ -63,14 +66,22 @@ def sketched(root: Tensor) -> Tensor:
     Each direction costs a backward pass, and many rows average the noise away.
     """
     n, rank, _ = root.shape
-    size = math.ceil(_SKETCH_DIRECTIONS / n)
-    if size >= rank:
-        return root
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], (n, size, rank))
-    return to_tensor(signs / math.sqrt(size), root.device) @ root
+    size = sketch_size(n)
+    return root if size >= rank else signs((n, size, rank), root.device) @ root
 
 
-def _sample(X: Rows, root: Tensor, size: int) -> tuple[Rows, Tensor]:
+def sketch_size(n_rows: int) -> int:
+    """The directions that each row keeps in a sketch."""
+    return math.ceil(_SKETCH_DIRECTIONS / n_rows)
+
+
+def signs(shape: tuple[int, int, int], device: torch.device) -> Tensor:
+    """Random signs, scaled so that their outer products sum to about I along the middle axis."""
+    drawn = np.random.default_rng(0).choice([-1.0, 1.0], shape)
+    return to_tensor(drawn / math.sqrt(shape[1]), device)
+
+
+def sample(X: Rows, root: Tensor, size: int) -> tuple[Rows, Tensor]:
     """Rows drawn evenly along their summed curvature, with roots that make up for the rest."""
     mass = to_numpy(root.square().sum((1, 2)))
     if len(mass) <= size or not mass.any():
@@ -78,7 +89,7 @@ def _sample(X: Rows, root: Tensor, size: int) -> tuple[Rows, Tensor]:
     edges = np.floor(np.cumsum(mass) * (size / mass.sum()) + 0.5)
     count = np.diff(edges, prepend=0)
     rows = np.flatnonzero(count)
-    scale = to_tensor(np.sqrt(count[rows] / mass[rows]), root.device)
+    scale = to_tensor(np.sqrt(count[rows] / mass[rows] * (mass.sum() / size)), root.device)
     return X[rows], root[to_tensor(rows, root.device, None)] * scale[:, None, None]
 
 
@@ -110,10 +121,19 @@ def _rotated(chunk: list[Layer], bases: Bases | None) -> Blocks:
 def diagonal(jacobians: JacobianMap, X: Rows, root: Tensor, bases: Bases | None) -> list[Tensor]:
     """The diagonal of ``U' U`` in these bases, one ``(O, I)`` tensor for each block."""
     totals: list[Tensor] = []
-    for chunk in jacobians.layers(X, root):
-        squares = [block.squares() for block in _rotated(chunk, bases)]
-        totals = [a.add_(b) for a, b in zip(totals, squares, strict=True)] if totals else squares
+    for chunk in jacobians.factors(X, root):
+        for number, pieces in enumerate(_pieces(chunk, bases)):
+            for piece in pieces:
+                if number == len(totals):
+                    totals.append(piece.squares())
+                else:
+                    totals[number] += piece.squares()
     return totals
+
+
+def _pieces(chunk: list[Layer], bases: Bases | None) -> list[Iterator[Block]]:
+    pairs = [(None, None)] * len(chunk) if bases is None else bases
+    return [layer.pieces(*pair) for layer, pair in zip(chunk, pairs, strict=True)]
 
 
 def _pooled(values: Tensor, precision: float) -> Tensor:
@@ -156,3 +176,58 @@ class Kronecker(Diagonalized):
 
     def scales(self) -> list[Tensor]:
         return self.inverse
+
+    def variance(self, X: Rows, directions: Tensor | None = None) -> Tensor:
+        """In ``directions`` ``(m, K, C)``, if they are given."""
+        parts = []
+        for chunk in self.jacobians.factors(X, directions):
+            grams = [
+                joined([piece.gram(scale) for piece in pieces])
+                for pieces, scale in zip(_pieces(chunk, self.bases), self.inverse, strict=True)
+            ]
+            total = torch.stack(grams).sum(0).double()
+            parts.append((total + total.mT) / 2)
+        return torch.cat(parts)
+
+    def cross(self, X: Rows, left: Tensor | None, Z: Rows, right: Tensor | None) -> Tensor:
+        first = next(self.jacobians.layers(X[:1], None if left is None else left[:1]))
+        if not any(layer.shared for layer in first):
+            return super().cross(X, left, Z, right)
+        # The queries are solved and turned back, so that the many other rows need no turning.
+        size, parts = first[0].grads.shape[1] * sum(each.numel() for each in self.inverse), []
+        for rows in chunks(X.shape[0], size // _QUERY_CHUNKS):
+            solved = self._solved(X[rows], None if left is None else left[rows])
+            found = [_products(solved, chunk) for chunk in self.jacobians.factors(Z, right)]
+            parts.append(joined(found, 2))
+        return joined(parts).double()
+
+    def _solved(self, X: Rows, directions: Tensor | None) -> list[Tensor]:
+        """``J inv(H)`` in the weights' own basis: ``(m, K, O, I)`` for each layer."""
+        solved: list[Tensor] = []
+        done, pairs = 0, self.bases or [(None, None)] * len(self.inverse)
+        for chunk in self.jacobians.factors(X, directions):
+            m, size = chunk[0].grads.shape[:2]
+            shapes = [(X.shape[0], size, x.grads.shape[2], x.inputs.shape[1]) for x in chunk]
+            solved = solved or [chunk[0].grads.new_empty(shape) for shape in shapes]
+            for layer, (left, right), scale, own in zip(
+                chunk, pairs, self.inverse, solved, strict=True
+            ):
+                turned = layer.block(left, right).dense() * scale.flatten()
+                turned = turned.reshape(m, *own.shape[1:])
+                turned = turned if right is None else turned @ right.T
+                own[done : done + m] = turned if left is None else left @ turned
+            done += m
+        return solved
+
+
+def _products(solved: list[Tensor], chunk: list[Layer]) -> Tensor:
+    """``(m, K, k, K')``, between queries that are solved and a chunk of other rows."""
+    (m, size), (k, other) = solved[0].shape[:2], chunk[0].grads.shape[:2]
+    total = solved[0].new_zeros(k * other, m * size)
+    for theirs, layer in zip(solved, chunk, strict=True):
+        flat = theirs.reshape(m * size, -1)
+        for rows in chunks(k, other * flat.shape[1] // 8):
+            own = replace(layer, grads=layer.grads[rows], inputs=layer.inputs[rows]).block()
+            formed = own.grads if layer.shared or not layer.matrix else own.dense()
+            total[rows.start * other : rows.stop * other].addmm_(formed.flatten(0, 1), flat.T)
+    return total.T.reshape(m, size, k, other)

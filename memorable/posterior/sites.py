@@ -120,11 +120,16 @@ class Sites:
         weight: Array,
         most: int,
         delta: float,
+        basis: Tensor | None = None,
     ) -> "Sites":
-        """At most ``most`` sites of these rows, whose unweighted curvature is ``(n, C, C)``."""
+        """At most ``most`` sites of these rows, whose unweighted curvature is ``(n, C, C)``.
+
+        With a ``basis`` ``(n, K, C)``, the curvature is ``(n, K, K)`` in that.
+        """
         present, device = np.flatnonzero(weight), curvature.device
         present = present if len(present) else np.arange(1)
-        values, vectors = torch.linalg.eigh(curvature[to_tensor(present, device, None)])
+        values, vectors = torch.linalg.eigh(curvature[at := to_tensor(present, device, None)])
+        vectors = vectors if basis is None else basis[at].mT @ vectors
         values = values.clamp(min=0) * to_tensor(weight[present, None], device)
         # A row's gradients are about as long in every direction, so one pass sizes its sites.
         leading = jacobians.blocks(X[present], vectors[:, None, :, -1])
@@ -195,6 +200,8 @@ def _draw(sizes: Array, most: int, finest: float) -> tuple[Array, Array, float]:
     grain = max(
         float((tails / (most - first)).min()) * (count > most), min(finest, tails[0] / FEWEST_SITES)
     )
+    if not grain:
+        return order[:count], np.ones(count), 0.0
     chance = np.minimum(ranked / grain, 1)
     drawn = np.diff(np.floor(np.cumsum(chance) + 0.5), prepend=0) > 0  # evenly along the sizes
     return order[drawn], chance[drawn], grain * bool(drawn.sum() < count)

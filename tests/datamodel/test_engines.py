@@ -223,7 +223,7 @@ def read_fits(learner, fits, cause):
 def test_an_engine_hands_over_the_models_whose_outputs_it_gives(name, estimator, monkeypatch):
     def choose(*arguments):
         engine = choose_engine(*arguments)
-        job = np.random.default_rng(0).random((3, len(arguments[1].candidates))) < 0.5, np.arange(3)
+        job = np.random.default_rng(0).random((3, len(arguments[1].units))) < 0.5, np.arange(3)
         assert_allclose(*engine.apply(read_fits, [job]), next(engine.run([job]))[0], atol=1e-3)
         raise InterruptedError
 

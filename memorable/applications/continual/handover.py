@@ -37,7 +37,7 @@ def hand_over(fit: Fit, owner: Array, pool: Records, kept: Array, chance: Array)
     pull = np.zeros_like(pool.target)
     np.add.at(pull, owner, to_numpy(scores.pull(slice(None)).flatten(1)))
     first_copy = to_tensor(np.searchsorted(owner, kept), CPU, None)
-    curvature = scores.linearization.curvature[first_copy].to(device)
+    curvature = scores.curvature(first_copy).to(device)
     noise = likelihood.target_per_residual(scores.linearization.latent[first_copy]).to(device)
     X, weight = pool.X[kept], to_tensor(pool.weight[kept, None] / chance[:, None], device)
 

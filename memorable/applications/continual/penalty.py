@@ -13,6 +13,7 @@ from memorable.families.net.network import Network, as_latent, own_dtype
 from memorable.likelihoods import Likelihood
 from memorable.memory import require_memory
 from memorable.posterior.kronecker import Kronecker
+from memorable.samples import one_tensor
 
 #: ``K`` couples the rows of one task within packs of at most this many, which bounds a step's cost.
 PACK_ROWS = 100
@@ -99,7 +100,7 @@ def pack_memory(
         kernel = _kernels(posterior, X[rows], readout.jacobian(before))
         same_task = to_tensor(task[rows, None] == task[rows], device)
         precision = torch.linalg.inv(kernel * same_task + _ridge(kernel, same_task, readout))
-        x = network.inputs(X[rows], dtype)
+        x = one_tensor(network.inputs(X[rows], dtype))
         packs.append(Pack(x, readout, readout(before).to(dtype), precision.to(dtype).contiguous()))
     return packs
 

@@ -67,6 +67,11 @@ def checked_model(past: Any) -> Any:
         raise ValueError("With task boundaries, prior_precision must be a number.")
     if is_network(model) and model.max_epochs == 0:
         raise ValueError("With max_epochs=0 the network would learn nothing from any batch.")
+    if is_network(model):
+        from memorable.estimators.net_params import ONE_FIT_ONLY, changed  # it loads skorch
+
+        if given := changed(model, ONE_FIT_ONLY):
+            raise ValueError(f"MemorablePast cannot follow a network's {given[0]}. Leave it unset.")
     if isinstance(getattr(model, "class_weight", None), str):
         raise ValueError(
             "class_weight='balanced' needs all the labels at once. Give a dict, for example from "

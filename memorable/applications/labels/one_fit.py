@@ -25,6 +25,7 @@ from memorable.devices import Array, to_numpy
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.fit import Fit
 from memorable.fit.removal import loo_step
+from memorable.memory import chunks
 
 _REFITS = 5
 # A refitted row is not called right once another class is three times as likely.
@@ -80,12 +81,14 @@ def _refit_without(fit: Fit, rows: Array, codes: Array) -> Array:
 
 def moderated(fit: Fit, logits: Array, codes: Array) -> Array:
     """Each class's log-odds against the label, averaged over their variance by MacKay's rule."""
-    variance, rows = to_numpy(fit.loo_variance()), np.arange(len(codes))
-    if variance.shape[1] == 1:  # two classes have one latent, which is that difference
-        apart = variance[:, 0]
-    else:
-        each = np.einsum("ncc->nc", variance)
-        apart = each + each[rows, codes, None] - 2 * variance[rows, codes]
+    rows, size = np.arange(len(codes)), fit.scores.steps.shape[1]
+    apart = np.empty((len(codes), size))
+    for part in chunks(len(codes), size**2):
+        variance = to_numpy(fit.loo_variance(part))
+        apart[part] = each = np.einsum("ncc->nc", variance)
+        if size > 1:  # two classes have one latent, which is that difference
+            own = np.arange(len(each)), codes[part]
+            apart[part] += each[own][:, None] - 2 * variance[own]
     odds = logits - logits[rows, codes, None]
     return np.asarray(odds / np.sqrt(1 + math.pi * apart.clip(min=0) / 8))
 

@@ -47,7 +47,6 @@ def choose_learner(task: Task, device: torch.device, *, freeze: bool, joblib: bo
         if kind is not None and kind.refits_alike(task.fitted, subject.fit):
             frozen = FrozenLearner(task, subject, device)
             if frozen.averages_effects:
-                frozen.stacks = False
                 return frozen
             with suppress(NotStackableError):
                 if not joblib and frozen.stack():

@@ -181,7 +181,10 @@ class FrozenLearner(Learner):
     """One of our families, with its tuned quantities and any transformers held fixed."""
 
     def __init__(self, task: Task, subject: Subject, device: torch.device) -> None:
-        fit, blocks = subject.fit, [(subject.rows(X), y) for X, y in task.queries.blocks]
+        fit, blocks = subject.fit, []
+        for (X, y), at in zip(task.queries.blocks, task.queries.positions, strict=True):
+            # A step may treat its training rows specially. Otherwise they are ready as they are.
+            blocks.append((subject.rows(X) if at is None or subject.steps else fit.rows[at], y))
         self.stochastic, self.weight, self.codes = (
             fit.trainer.stochastic,
             fit.weight,
@@ -196,7 +199,7 @@ class FrozenLearner(Learner):
         self._note_full_fit(task, fit.latent(rows), fit.data.target)
         #: Only for a scorer that needs more than latents.
         self._subject = subject if self.score is not None and not self.score.exact else None
-        self.stacks = self._subject is None and fit.has_scores
+        self.stacks = self._subject is None and fit.has_scores and fit.trainer.stacks
 
     @property
     def recorded(self) -> Rows:

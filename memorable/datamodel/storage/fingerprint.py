@@ -21,6 +21,7 @@ from scipy import sparse
 
 from memorable.devices import Array, to_numpy
 from memorable.memory import chunks
+from memorable.samples import Samples
 
 # Parameters that say where and how loudly a model trains, and not what it learns.
 _NO_EFFECT = frozenset({"device", "n_jobs", "verbose", "memory", "pre_dispatch"})
@@ -69,6 +70,8 @@ def _take_apart(value: Any) -> tuple[str, list[Any]]:
     """A name for the kind of value, and the simpler values that it is made of."""
     if isinstance(value, list | tuple):
         return "list", list(value)
+    if isinstance(value, Samples):
+        return "samples", ["".join(map(fingerprint, value.inputs()))]
     if isinstance(value, Mapping):
         return "dict", sorted(value.items(), key=lambda item: str(item[0]))
     if isinstance(value, set | frozenset):

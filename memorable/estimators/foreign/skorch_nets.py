@@ -74,6 +74,7 @@ def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
         options, divisor = {"likelihood": "gaussian", "noise": noise}, divisor / (2 * noise)
     precision = float(divisor * _weight_decay(net.optimizer_)) or "evidence"
     model = MemorableNet(module, max_epochs=0, prior_precision=precision, **options)
+    model._shortcuts = False  # a clone starts its frozen layers afresh too
     with warnings.catch_warnings(record=True) as caught:  # wrong rows are refused, not warned of
         warnings.simplefilter("always")
         model.fit(X, y, weight)

@@ -50,6 +50,10 @@ class SkorchTrainer(NetTrainer):
     dtypes: tuple[str, str]
     y_shape: tuple[int, ...]
 
+    @property
+    def stacks(self) -> bool:
+        return False
+
     def train(self, weight: Array, seed: int | None = None, near: Any = None) -> NetFit:
         check_starts_afresh(self.template)
         net = clone(self.template)

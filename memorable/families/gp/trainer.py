@@ -119,13 +119,13 @@ class GPFit(Fit):
         whitening = move(self.trainer.whitening, self.device)
         return max(float(whitening.remainder(self.rows).max()), whitening.rounding)
 
-    def loo_variance(self) -> Tensor:
+    def loo_variance(self, rows: slice = slice(None)) -> Tensor:
         # q's own variance, as a refit would have it, and not that of the coupled classes.
         q = move(self.process.q, self.device)
-        own = q.own_variance(q.feature_map(self.rows))[..., None, None]
-        held = (self.scores.weight * self.process.sites.precision).T.to(self.device)
+        own = q.own_variance(q.feature_map(self.rows[rows]))[..., None, None]
+        held = (self.scores.weight * self.process.sites.precision).T[rows].to(self.device)
         without = variance_without(own, held[..., None, None])[..., 0, 0]
-        return torch.diag_embed(without) + self.unseen_variance(self.rows)
+        return torch.diag_embed(without) + self.unseen_variance(self.rows[rows])
 
     def predictive_latent(self, latent: Tensor, variance: Callable[[], Tensor]) -> Tensor:
         if self.likelihood.quadratic:

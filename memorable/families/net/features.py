@@ -15,4 +15,4 @@ def last_hidden(network: Network, X: Rows) -> Tensor:
         return network.latent(X)
     head = replace(network, layout=Layout(dict(list(network.layout.matrices.items())[-1:])))
     directions = torch.zeros(X.shape[0], 1, network.n_latent, device=network.device)
-    return torch.cat([layers[0].inputs.mean(2) for layers in head.layers(X, directions)]).double()
+    return torch.cat([layers[0].inputs.mean(2) for layers in head.factors(X, directions)]).double()

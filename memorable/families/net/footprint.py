@@ -9,14 +9,22 @@ import torch
 from torch import nn
 
 from memorable.families.net.mlp import MLP
-from memorable.families.net.network import Network, own_dtype
+from memorable.families.net.network import Network, own_dtype, trained
 from memorable.families.net.recipe import Recipe
-from memorable.memory import require_memory
+from memorable.memory import CHUNK_VALUES, require_memory
 from memorable.posterior.kronecker import WIDEST_FACTOR
 
 # Bytes for each weight: to try a user's module on a few rows in float64, if the weight is trained
 # and if it is frozen, and to train and score any network.
 _PROBED, _FROZEN, _TRAINED = 176, 32, 64
+
+
+def large_tables(module: nn.Module) -> tuple[str, ...]:
+    """The trained embeddings whose gradient for one row would fill a chunk of memory."""
+    layers = [each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    large = {id(each.weight) for each in layers if each.weight.numel() > CHUNK_VALUES}
+    names = tuple(name for name, weight in trained(module).items() if id(weight) in large)
+    return names if len(names) < len(trained(module)) else ()
 
 
 def require_room_for_weights(source: MLP | nn.Module) -> None:
@@ -26,9 +34,10 @@ def require_room_for_weights(source: MLP | nn.Module) -> None:
         needed, remedy = _TRAINED * count, "Lower hidden_layer_sizes, or use fewer features."
     else:
         count = sum(each.numel() for each in source.parameters())
+        large = large_tables(source)
         needed = sum(
-            each.numel() * (_PROBED if each.requires_grad else _FROZEN)
-            for each in source.parameters()
+            each.numel() * (_PROBED if each.requires_grad and name not in large else _FROZEN)
+            for name, each in source.named_parameters()
         )
         remedy = "Freeze some layers with requires_grad=False, or use a smaller module."
     require_memory(needed, f"A network of {count:,} weights", remedy)

@@ -13,10 +13,12 @@ from torch import Tensor
 from memorable.codec import stored
 from memorable.devices import to_numpy, to_tensor
 from memorable.families.net.network import Layout, Network
+from memorable.families.net.recipe import Centre
 from memorable.families.net.treatment import last_layer
-from memorable.fit import Data, Linearization
+from memorable.fit import Data, Linearization, NarrowLinearization
 from memorable.likelihoods import Likelihood
-from memorable.memory import fits_in_memory, require_memory
+from memorable.likelihoods.directions import leading_roots, mixed_roots, softmax_trace
+from memorable.memory import fits_in_memory, require_memory, require_room_for_blocks
 from memorable.posterior import gauss_newton, kronecker, sites
 from memorable.posterior.base import Posterior
 from memorable.posterior.formulas import removal_gain
@@ -27,11 +29,19 @@ HESSIANS = ("auto", "exact", "sites", "kron", "last_layer", "diag")
 
 # "auto" is exact up to this many multiplications, a second or two on a laptop.
 _EXACT_WORK = 4e10
+# Past that it takes sites for an MLP, up to so many rows times outputs: a few seconds more.
+_SITES_OUTPUTS = 60_000
 # The last layer is exact up to this many weights, or rows times outputs, and Kronecker past it.
 _EXACT_HEAD = 8192
 # The products that the variances of all the rows may take, which sets the number of sites.
 _SITES_WORK = 2e11
 _PRECISION_RANGE = (1e-6, 1e8)
+#: Past this many classes, no row gets a classes x classes block unless the user asks for it.
+MANY_CLASSES = 32
+# Past so many products in layers that act at several positions, directions count as costly.
+_EVERY_DIRECTION_WORK, _COSTLY_DIRECTIONS, _CHEAP_DIRECTIONS = 2e11, 2, 4
+# The Kronecker diagonal of a costly network comes from this share of its rows, or this many.
+_SAMPLED_SHARE, _FEWEST_SAMPLED = 0.25, 1024
 
 
 def curvature_root(curvature: Tensor, weight: Tensor, likelihood: Likelihood) -> Tensor:
@@ -48,6 +58,8 @@ class Method:
     #: The parameters that the posterior covers.
     layout: Layout
     exact: bool
+    #: The directions of each row's curvature that are kept; ``None`` is all.
+    n_directions: int | None = None
 
     @classmethod
     def choose(cls, name: str, network: Network, data: Data, device: torch.device) -> "Method":
@@ -64,7 +76,9 @@ class Method:
             formed = n_weights - sum(sizes[each] for each in thin)
             per_pair = n_weights if side == n_weights else side + 2 * (formed + network.width)
             work = len(data.weight) * network.n_latent * side * per_pair
-            name = "exact" if work <= _EXACT_WORK and fits_in_memory(needed, device) else "kron"
+            few = n_outputs <= _SITES_OUTPUTS and network.n_latent <= MANY_CLASSES
+            name = "sites" if few and not formed and len(layout.matrices) > 1 else "kron"
+            name = "exact" if work <= _EXACT_WORK and fits_in_memory(needed, device) else name
         exact = name == "exact" or (name == "last_layer" and side <= _EXACT_HEAD)
         if exact:
             require_memory(
@@ -73,7 +87,25 @@ class Method:
                 "Use hessian='kron', or freeze some layers.",
                 device,
             )
-        return cls(name, layout, exact)
+        count = None if exact or name == "sites" else _directions(network, layout, data)
+        if count is None and data.classes is not None:
+            require_room_for_blocks(len(data.weight), len(data.classes))
+        return cls(name, layout, exact, count)
+
+
+def _directions(network: Network, layout: Layout, data: Data) -> int | None:
+    """Few, where there are many classes or where each direction is a costly backward pass."""
+    size = network.n_latent
+    if data.classes is None or size < 3:
+        return None
+    shared = sum(
+        positions * network.module.get_parameter(key[0]).numel()
+        for key, positions in layout.matrices.items()
+        if positions > 1
+    )
+    if len(data.weight) * size * shared > _EVERY_DIRECTION_WORK:
+        return _COSTLY_DIRECTIONS
+    return _CHEAP_DIRECTIONS if size > MANY_CLASSES else None
 
 
 class Laplace:
@@ -86,13 +118,28 @@ class Laplace:
         self._X, self._exact = data.X, method.exact
         self._held: Tensor | None = None
         self._latent = network.latent(data.X)
-        self._residual = likelihood.residual(self._latent, to_tensor(data.target, network.device))
-        self._curvature = likelihood.curvature(self._latent)
+        target, weight = (to_tensor(each, network.device) for each in (data.target, data.weight))
+        self._residual = likelihood.residual(self._latent, target)
+        self._basis: Tensor | None = None
+        if method.n_directions is None:
+            self._curvature = likelihood.curvature(self._latent)
+        else:
+            self._basis, self._curvature = leading_roots(self._latent, target, method.n_directions)
         if not (self._residual.isfinite().all() and self._curvature.isfinite().all()):
             raise ValueError(
                 "The network's outputs overflow on the training rows. Lower lr, or scale X and y."
             )
-        root = curvature_root(self._curvature, to_tensor(data.weight, network.device), likelihood)
+        costly = method.n_directions == _COSTLY_DIRECTIONS
+        if self._basis is None:
+            root = curvature_root(self._curvature, weight, likelihood)
+        else:
+            shape = (
+                len(weight),
+                1 if costly else kronecker.sketch_size(len(weight)),
+                target.shape[1],
+            )
+            signs = kronecker.signs(shape, network.device)
+            root = mixed_roots(self._latent, signs) * weight.sqrt()[:, None, None]
         X, present = data.X, np.flatnonzero(data.weight)
         self._learned: Tensor | slice = slice(None)
         if 0 < len(present) < len(root):
@@ -108,6 +155,9 @@ class Laplace:
             self._held = self._curvature.new_zeros(()).expand(self._curvature.shape)
             if any(positions > 1 for positions in method.layout.matrices.values()):
                 root = kronecker.sketched(root)  # such layers pay in full for every direction
+            if costly:
+                size = max(_FEWEST_SAMPLED, int(_SAMPLED_SHARE * len(root)))
+                X, root = kronecker.sample(X, root, size)
             bases = None if method.name == "diag" else kronecker.eigenbases(network, X, root)
             values = kronecker.diagonal(network, X, root, bases)
             self._spectrum = lambda: torch.cat([each.flatten() for each in values])
@@ -136,13 +186,15 @@ class Laplace:
         self._posterior = lambda delta: kept.posterior(data.X, delta)
         self._spectrum = lambda: torch.linalg.eigvalsh(kept.gram)
 
-    def best_precision(self) -> float:
+    def best_precision(self, centre: Centre | None = None) -> float:
         """The delta that maximises the marginal likelihood at these weights.
 
         There, ``delta |w|^2`` equals the effective number of weights, ``sum e / (e + delta)``.
         """
         spectrum = to_numpy(self._spectrum().double().clamp(min=0))
-        norm = float(self.network.weights().square().sum())
+        away, names = self.network.weights().cpu(), self.network.layout.names
+        away = away if centre is None else away - torch.cat([centre[x].flatten() for x in names])
+        norm = float(away.square().sum())
 
         def slope(log_delta: float) -> float:
             delta = math.exp(log_delta)
@@ -156,6 +208,15 @@ class Laplace:
     def linearization(self, precision: float) -> Linearization:
         """The fit under this prior. Call it once, and last: it uses up the matrix."""
         posterior, curvature = self._posterior(precision), self._curvature
+        if self._basis is not None and isinstance(posterior, kronecker.Kronecker):
+            parts = (
+                self._latent,
+                self._residual,
+                curvature,
+                posterior.variance(self._X, self._basis),
+            )
+            trace = softmax_trace(self._latent)
+            return NarrowLinearization(posterior, *parts, basis=self._basis, trace=trace)
         variance = posterior.variance(self._X)
         gain = None
         if self._exact and isinstance(posterior, gauss_newton.ExactFunctions):

@@ -1,6 +1,6 @@
 """A torch module seen as a function from rows to latents, with its Jacobian."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,21 +11,54 @@ from torch.func import functional_call, jacrev, vmap
 from tqdm.auto import tqdm
 
 from memorable.codec import stored
-from memorable.devices import to_tensor
+from memorable.devices import CPU, to_tensor
 from memorable.families.net.eval_mode import differentiable_eval
 from memorable.families.net.taps import Key, Taps, by_position
-from memorable.memory import chunks
+from memorable.memory import CHUNK_VALUES, chunks, free_bytes
 from memorable.modules import duplicate, recording
 from memorable.posterior.jacobians import JacobianMap, Layer, joined
 from memorable.rows import Rows
+from memorable.samples import Batch, Samples, mapped
 
 # Rows per chunk on a CPU, so that a chunk's activations stay in the cache.
 _CACHED_ROWS = 1024
+# Where few rows would fill an ordinary chunk, it grows to so many rows, within so many values.
+_ROOMY_ROWS, _ROOMY_VALUES = 64, 2**27
+
+
+def call(module: Callable[..., Any], x: Batch) -> Any:
+    """Run a module. A dict is passed by keyword."""
+    return module(x) if isinstance(x, Tensor) else module(**x)
+
+
+def main_output(output: Any) -> Any:
+    """The tensor itself, the first of a tuple, or the ``logits`` of a dict or an object."""
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return getattr(output, "logits", output[0] if isinstance(output, tuple | list) else output)
+
+
+def as_inputs(X: Any, dtype: torch.dtype, device: torch.device) -> Batch:
+    """Rows as a module takes them: a copy, since it may write to them.
+
+    One tensor becomes ``dtype``. In a dict only floats do, and integers stay integers.
+    """
+    x = X.load() if isinstance(X, Samples) else X
+    if not isinstance(x, dict):
+        return (x if isinstance(x, Tensor) else to_tensor(x, CPU, None)).to(
+            device, dtype, copy=True
+        )
+
+    def convert(each: Tensor) -> Tensor:
+        whole = torch.bool if each.dtype is torch.bool else torch.int64
+        return each.to(device, dtype if each.is_floating_point() else whole, copy=True)
+
+    return mapped(convert, x)
 
 
 def as_latent(output: Any, n_latent: int) -> Tensor:
     """A module's output as ``(m, C)``. Two logits for two classes become their difference."""
-    values: Tensor = output[0] if isinstance(output, tuple) else output
+    values: Tensor = main_output(output)
     if values.ndim < 2:
         return values.reshape(-1, 1)
     return values if values.shape[1] == n_latent else values[:, 1:] - values[:, :1]
@@ -48,12 +81,14 @@ class Layout:
 
     #: Linear and convolution weights, in the order of their use, each with its T positions.
     matrices: dict[Key, int]
-    #: The scales and shifts of normalisations.
+    #: The scales and shifts of normalisations, and small embedding tables.
     norms: tuple[str, ...] = ()
     #: Everything else, differentiated for one row at a time.
     others: tuple[str, ...] = ()
     #: Whether ``torch.func.vmap`` can batch that.
     vectorized: bool = True
+    #: Embedding tables that are trained, but too large to have a gradient for each row.
+    left_out: tuple[str, ...] = ()
 
     @property
     def tapped(self) -> list[str]:
@@ -62,7 +97,7 @@ class Layout:
 
     @property
     def names(self) -> list[str]:
-        """Every parameter."""
+        """Every parameter that the Jacobian covers."""
         return [*self.tapped, *self.others]
 
 
@@ -101,15 +136,24 @@ class Network(JacobianMap):
             parameter.requires_grad_(name in names)
         return differentiable_eval(module)
 
-    def inputs(self, X: Rows, dtype: torch.dtype) -> Tensor:
-        """Rows as the module takes them: a copy, since it may write to them."""
-        values = to_tensor(X, self.device, None)
-        return values.to(torch.int64 if self.tokens else dtype, copy=True)
+    def inputs(self, X: Rows, dtype: torch.dtype) -> Batch:
+        """``as_inputs``, for this module."""
+        return as_inputs(X, torch.int64 if self.tokens else dtype, self.device)
 
-    def slices(self, n_rows: int, values_per_row: int, what: str) -> Iterator[slice]:
+    def run(self, module: nn.Module, X: Rows, dtype: torch.dtype) -> Tensor:
+        """The latent ``(m, C)`` that a working copy gives for one chunk of rows."""
+        return as_latent(call(module, self.inputs(X, dtype)), self.n_latent)
+
+    def slices(
+        self, n_rows: int, values_per_row: int, what: str, *, roomy: bool = True
+    ) -> Iterator[slice]:
         """Chunks of rows, with a progress bar if they take long."""
         on_cpu = self.device.type == "cpu"
-        parts = list(chunks(n_rows, values_per_row // (2 if on_cpu else 16), _CACHED_ROWS))
+        cost = values_per_row // (2 if on_cpu else 16)
+        if roomy:  # large layers need many rows at once to run fast
+            room = min(_ROOMY_VALUES, free_bytes(self.device) // 64) // max(1, values_per_row)
+            cost = min(cost, CHUNK_VALUES // max(1, min(room, _ROOMY_ROWS)))
+        parts = list(chunks(n_rows, cost, _CACHED_ROWS))
         if len(parts) > 1:
             yield from tqdm(parts, desc=what, unit="chunk", delay=5, leave=False)
         else:
@@ -120,18 +164,24 @@ class Network(JacobianMap):
         module = self.working_copy(self.latent_dtype)
         with torch.no_grad():
             parts = [
-                as_latent(module(self.inputs(X[rows], self.latent_dtype)), self.n_latent)
+                self.run(module, X[rows], self.latent_dtype)
                 for rows in self.slices(X.shape[0], 2 * self.width, "Predicting")
             ]
         return torch.cat(parts).double()
 
     def layers(self, X: Rows, directions: Tensor | None = None) -> Iterator[list[Layer]]:
+        return self._layers(X, directions, formed=True)
+
+    def factors(self, X: Rows, directions: Tensor | None = None) -> Iterator[list[Layer]]:
+        return self._layers(X, directions, formed=False)
+
+    def _layers(self, X: Rows, directions: Tensor | None, *, formed: bool) -> Iterator[list[Layer]]:
         module = self.working_copy(self.dtype)
         if directions is None:
             identity = torch.eye(self.n_latent, dtype=self.dtype, device=self.device)
             directions = identity.expand(X.shape[0], -1, -1)
-        size = self._values_per_row(directions.shape[1])
-        for rows in self.slices(X.shape[0], size, "Jacobians"):
+        size = self._values_per_row(directions.shape[1], formed=formed)
+        for rows in self.slices(X.shape[0], size, "Jacobians", roomy=not formed):
             with recording():
                 x = self.inputs(X[rows], self.dtype)
                 along = directions[rows].to(self.dtype, copy=True)
@@ -139,30 +189,31 @@ class Network(JacobianMap):
                 loose += self.row_by_row(module, x, along, self.layout.others)
             if loose:
                 columns = torch.cat(loose, 2)[..., None]
-                layers.append(Layer(columns, columns.new_ones(len(x), 1, 1), matrix=False))
+                layers.append(Layer(columns, columns.new_ones(len(along), 1, 1), matrix=False))
             yield layers
 
-    def _values_per_row(self, n_directions: int) -> int:
+    def _values_per_row(self, n_directions: int, *, formed: bool) -> int:
         total = 2 * self.width
         for key, positions in self.layout.matrices.items():
             n_out, *rest = self.module.get_parameter(key[0]).shape
             n_in = int(np.prod(rest))
             total += positions * (n_directions * n_out + n_in)
-            total += n_directions * n_out * n_in * (positions > 1)
+            total += n_directions * n_out * n_in * (formed and positions > 1)
         for name in (*self.layout.norms, *self.layout.others):
             total += 2 * n_directions * self.module.get_parameter(name).numel()
         return total + n_directions * self.width * bool(self.layout.others)
 
     def _read_taps(
-        self, module: nn.Module, x: Tensor, along: Tensor
+        self, module: nn.Module, x: Batch, along: Tensor
     ) -> tuple[list[Layer], list[Tensor]]:
         """The layers with a weight matrix, and the columns ``(m, K, P)`` of the normalisations."""
         names, (m, size, _) = self.layout.tapped, along.shape
         if not names:
             return [], []
         with Taps(module, m, names) as taps:
-            latent = as_latent(module(x.clone() if self.layout.others else x), self.n_latent)
-        calls = [call for key in self.layout.matrices for call in taps.calls[key]]
+            x = mapped(Tensor.clone, x) if self.layout.others else x
+            latent = as_latent(call(module, x), self.n_latent)
+        calls = [each for key in self.layout.matrices for each in taps.calls[key]]
         copies = [taps.copies[name] for name in self.layout.norms if name in taps.copies]
         leaves = [*(zeros for _, zeros, _ in calls), *copies]
         parameters = [module.get_parameter(name) for name in names]
@@ -185,7 +236,7 @@ class Network(JacobianMap):
                 torch.stack([by_position(each, m, is_conv) for each in gradients_of(zeros)], 1)
                 for _, zeros, is_conv in taps.calls[key]
             ] or [along.new_zeros(m, size, len(weight), 1)]
-            inputs = [call[0] for call in taps.calls[key]]
+            inputs = [each[0] for each in taps.calls[key]]
             inputs = inputs or [along.new_zeros(m, weight[0].numel() + len(key) - 1, 1)]
             layers.append(Layer(joined(grads, -1), joined(inputs, -1), shared=positions > 1))
             missed += [key[0]] * (positions == 1 and layers[-1].inputs.shape[2] > 1)
@@ -201,7 +252,7 @@ class Network(JacobianMap):
         return layers, loose
 
     def row_by_row(
-        self, module: nn.Module, x: Tensor, along: Tensor, names: tuple[str, ...]
+        self, module: nn.Module, x: Batch, along: Tensor, names: tuple[str, ...]
     ) -> list[Tensor]:
         """The columns ``(m, K, P)`` of each named parameter, by plain autograd."""
         if not names:
@@ -209,8 +260,11 @@ class Network(JacobianMap):
         parameters = {name: module.get_parameter(name) for name in names}
         if self.layout.vectorized:
 
-            def projected(values: dict[str, Tensor], row: Tensor, direction: Tensor) -> Tensor:
-                output = functional_call(module, values, (row[None].clone(),))
+            def projected(values: dict[str, Tensor], row: Batch, direction: Tensor) -> Tensor:
+                one = mapped(lambda each: each[None].clone(), row)
+                output = call(
+                    lambda *args, **named: functional_call(module, values, args, named), one
+                )
                 return direction @ as_latent(output, self.n_latent)[0]
 
             # With grad mode off, fused attention has no derivative; with it on, a graph is kept.
@@ -219,8 +273,9 @@ class Network(JacobianMap):
             return [columns[name].detach().reshape(*along.shape[:2], -1) for name in names]
         result = [along.new_zeros(*along.shape[:2], p.numel()) for p in parameters.values()]
         with torch.enable_grad():
-            for row in range(len(x)):
-                latent = as_latent(module(x[row : row + 1].clone()), self.n_latent)
+            for row in range(len(along)):
+                one = mapped(lambda each: each[row : row + 1].clone(), x)  # noqa: B023
+                latent = as_latent(call(module, one), self.n_latent)
                 found = _gradients(latent, list(parameters.values()), along[row : row + 1])
                 for total, gradients in zip(result, found, strict=True):
                     if gradients is not None:

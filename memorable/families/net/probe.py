@@ -2,19 +2,22 @@
 
 import dataclasses
 from collections import Counter
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memorable.devices import CPU, Array, is_out_of_memory, to_tensor
-from memorable.families.net.footprint import require_room_for_weights
+from memorable.devices import CPU, Array, is_out_of_memory
+from memorable.families.net.footprint import large_tables, require_room_for_weights
 from memorable.families.net.mlp import MLP
 from memorable.families.net.network import (
     Layout,
     Network,
-    as_latent,
+    as_inputs,
+    call,
+    main_output,
     own_dtype,
     trained,
 )
@@ -24,13 +27,17 @@ from memorable.families.net.taps import Taps
 from memorable.fit import Data
 from memorable.likelihoods import Likelihood
 from memorable.modules import duplicate, recording
+from memorable.samples import Batch, Samples, tensors_of
 
 _PROBE_ROWS = 5
+# A module runs in its own precision, and not in float64, past so many activations in a row and
+# so many in all the rows.
+_HEAVY_ROW, _HEAVY_DATA = 2**13, 2**24
 
 
-def probe_rows(X: Array) -> Array:
+def probe_rows(X: Any) -> Any:
     """A few rows from across the data."""
-    return X.take(np.linspace(0, len(X) - 1, _PROBE_ROWS).astype(int), axis=0)
+    return X[np.linspace(0, len(X) - 1, _PROBE_ROWS).astype(int)]
 
 
 def are_integers(X: Array) -> bool:
@@ -38,42 +45,51 @@ def are_integers(X: Array) -> bool:
     return X.dtype.kind in "iub" or bool((X % 1 == 0).all())
 
 
-def takes_tokens(module: nn.Module, X: Array) -> bool:
+def takes_tokens(module: nn.Module, X: Any) -> bool:
     """Whether the module needs integers. A ``ValueError`` if it cannot take ``X`` in any form."""
     if not trained(module):
         raise ValueError("The module has no parameter to train: it has none, or all are frozen.")
     if own_dtype(module) not in (torch.float32, torch.float64):
         raise ValueError(f"The module is in {own_dtype(module)}; convert it with module.float().")
-    flat = X.reshape(len(X), -1)
-    extremes = X[[flat.min(1).argmin(), flat.max(1).argmax()]]  # tokens must be in the vocabulary
-    rows, errors = np.concatenate([probe_rows(X), extremes]), list[Exception]()
+    if isinstance(X, Samples):
+        rows, errors = probe_rows(X).load(), list[Exception]()
+        whole = isinstance(rows, Tensor) and are_integers(rows.numpy())
+    else:
+        flat = X.reshape(len(X), -1)
+        extremes = X[[flat.min(1).argmin(), flat.max(1).argmax()]]  # a vocabulary must hold them
+        rows, errors = np.concatenate([probe_rows(X), extremes]), list[Exception]()
     for dtype in (own_dtype(module), torch.int64):
-        if errors and not are_integers(X):
+        if errors and not (whole if isinstance(X, Samples) else are_integers(X)):
             break
         try:
             with torch.no_grad():
-                module(to_tensor(rows, CPU, dtype).clone())
+                call(module, as_inputs(rows, dtype, CPU))
             return dtype is torch.int64
         except Exception as error:  # anything can come out of a user's forward
             if is_out_of_memory(error):
                 raise
             errors.append(error)
     causes = " As integers: ".join(f"{type(e).__name__}: {e}." for e in errors)
-    raise ValueError(f"The module cannot take rows of shape {X.shape[1:]}. {causes}") from errors[0]
+    form = f"the keys {list(rows)}" if isinstance(rows, dict) else f"shape {tuple(rows.shape[1:])}"
+    raise ValueError(f"The module cannot take rows of {form}. {causes}") from errors[0]
 
 
-def check_output(module: nn.Module, x: Tensor, likelihood: Likelihood, n_latent: int) -> None:
+def check_output(module: nn.Module, x: Batch, likelihood: Likelihood, n_latent: int) -> None:
     """Require one latent output for each row, and logits rather than probabilities."""
-    output = module(x.clone())
-    output = output[0] if isinstance(output, tuple) else output
+    output, m = main_output(call(module, x)), len(tensors_of(x)[0])
     if not isinstance(output, Tensor):
-        raise ValueError(f"The module must return a tensor; got {type(output).__name__}.")
+        raise ValueError(
+            "The module must return a tensor, a tuple that starts with one, or something with "
+            f"logits; got {type(output).__name__}."
+        )
     two_classes = likelihood.classifies and n_latent == 1
     shapes = [(n_latent,), *[()] * (n_latent == 1), *[(2,)] * two_classes]
-    if output.shape not in [(len(x), *shape) for shape in shapes]:
+    if output.shape not in [(m, *shape) for shape in shapes]:
         raise ValueError(
-            f"For {len(x)} rows the module returns shape {tuple(output.shape)}, but y calls for "
-            f"{' or '.join(str((len(x), *shape)) for shape in shapes)}."
+            f"For {m} rows the module returns shape {tuple(output.shape)}, but y calls for "
+            f"{' or '.join(str((m, *shape)) for shape in shapes)}."
+            + " If y lacks some of the classes, list them all in classes."
+            * likelihood.classifies
         )
     if not output.requires_grad:
         raise ValueError("The module's output depends on none of its trainable parameters.")
@@ -88,19 +104,34 @@ def check_output(module: nn.Module, x: Tensor, likelihood: Likelihood, n_latent:
         )
 
 
-def describe(module: nn.Module, X: Array, likelihood: Likelihood, n_latent: int) -> Network:
-    """All that is to be known about a module on the CPU, whatever values its weights take."""
+def describe_forward(module: nn.Module, X: Any, likelihood: Likelihood, n_latent: int) -> Network:
+    """How a module on the CPU runs, without yet asking for gradients. It is put in eval mode."""
     with Stream(0, NOISE), recording():
-        module = duplicate(module).eval()
-        tokens, dtype = takes_tokens(module, X), own_dtype(module)
-        plain = Layout({}, others=tuple(trained(module)), vectorized=False)
-        network = Network(module, n_latent, tokens, plain, 0, dtype, dtype)
-        rows = probe_rows(X)
+        tokens, dtype, large = (
+            takes_tokens(module.eval(), X),
+            own_dtype(module),
+            large_tables(module),
+        )
+        others = tuple(name for name in trained(module) if name not in large)
+        plain = Layout({}, others=others, vectorized=False, left_out=large)
+        network, rows = Network(module, n_latent, tokens, plain, 0, dtype, dtype), probe_rows(X)
         check_output(module, network.inputs(rows, dtype), likelihood, n_latent)
-        if _runs_in_float64(network, rows):
-            network = dataclasses.replace(network, latent_dtype=torch.float64, dtype=torch.float64)
-        network = dataclasses.replace(network, width=_check_rows_are_apart(network, rows))
-        return dataclasses.replace(network, layout=_find_layout(network, rows), dtype=dtype)
+        width = _width(network, rows)
+        heavy = width > _HEAVY_ROW and width * len(X) > _HEAVY_DATA
+        precise = torch.float64 if not heavy and _runs_in_float64(network, rows) else dtype
+        network = dataclasses.replace(network, width=width, latent_dtype=precise, dtype=precise)
+        _check_rows_are_apart(network, rows)
+        return network
+
+
+def describe(module: nn.Module, X: Any, likelihood: Likelihood, n_latent: int) -> Network:
+    """All that is to be known about a module on the CPU, whatever values its weights take."""
+    network = describe_forward(duplicate(module), X, likelihood, n_latent)
+    with Stream(0, NOISE), recording():
+        layout = dataclasses.replace(
+            _find_layout(network, probe_rows(X)), left_out=network.layout.left_out
+        )
+    return dataclasses.replace(network, layout=layout, dtype=own_dtype(module))
 
 
 def describe_recipe(recipe: Recipe, data: Data) -> Network:
@@ -119,10 +150,10 @@ def describe_recipe(recipe: Recipe, data: Data) -> Network:
 
 def _runs_in_float64(network: Network, rows: Array) -> bool:
     try:
-        output = network.working_copy(torch.float64)(network.inputs(rows, torch.float64))
+        latent = network.run(network.working_copy(torch.float64), rows, torch.float64)
     except (RuntimeError, ValueError):  # its forward names float32 somewhere
         return False
-    return as_latent(output, network.n_latent).dtype is torch.float64
+    return latent.dtype is torch.float64
 
 
 def _agree(left: Tensor, right: Tensor) -> bool:
@@ -130,23 +161,41 @@ def _agree(left: Tensor, right: Tensor) -> bool:
     return left.shape == right.shape and not (left - right).norm() > tolerance * right.norm()
 
 
-def _check_rows_are_apart(network: Network, rows: Array) -> int:
-    """Require that a row's output depends on that row alone; return its count of activations."""
-    module, runs = network.working_copy(network.dtype), list[list[tuple[str, Tensor]]]()
-    for name, layer in module.named_modules():
+def _outputs(network: Network, module: nn.Module, rows: Any) -> list[tuple[str, Tensor]]:
+    """What each layer gives, in order, and last the latent."""
+    found: list[tuple[str, Tensor]] = []
+    with ExitStack() as hooks, torch.no_grad():
+        for name, layer in module.named_modules():
 
-        def record(layer: nn.Module, inputs: Any, output: Any, name: str = name) -> None:
-            output = output[0] if isinstance(output, tuple) else output
-            if isinstance(output, Tensor):
-                runs[-1].append((f"{name or 'module'!r} ({type(layer).__name__})", output.clone()))
+            def record(layer: nn.Module, inputs: Any, output: Any, name: str = name) -> None:
+                if isinstance(output := main_output(output), Tensor) and not output.is_nested:
+                    found.append((f"{name or 'module'!r} ({type(layer).__name__})", output.clone()))
 
-        layer.register_forward_hook(record)
-    firsts = []
-    for batch in (rows, rows[[0] * (len(rows) - 1) + [-1]]):
-        runs.append([])
-        output = module(network.inputs(batch, network.dtype))
-        firsts.append(as_latent(output, network.n_latent)[0])
-    if not _agree(*firsts):
+            hooks.enter_context(layer.register_forward_hook(record))
+        latent = network.run(module, rows, network.dtype)
+    return [*found, ("'module'", latent)]
+
+
+def _width(network: Network, rows: Any) -> int:
+    """The activations of one row."""
+    inputs = tensors_of(network.inputs(rows, network.dtype))
+    outputs = [output for _, output in _outputs(network, network.module, rows)[:-1]]
+    return sum(each.numel() for each in (*inputs, *outputs)) // len(rows)
+
+
+def _check_rows_are_apart(network: Network, rows: Any) -> None:
+    """Require that a row's output depends on that row alone."""
+    module, others = network.working_copy(network.dtype), [0] * (len(rows) - 1) + [-1]
+    runs = [_outputs(network, module, batch) for batch in (rows, rows[others])]
+    if isinstance(rows, Samples) and rows.collate is not None:  # with no padding at all
+        alone = torch.cat([_outputs(network, module, rows[[i]])[-1][1] for i in range(len(rows))])
+        repeats = _agree(runs[0][-1][1], _outputs(network, module, rows)[-1][1])
+        if repeats and not _agree(alone, runs[0][-1][1]):
+            raise ValueError(
+                "A row's output depends on how far collate_fn pads it, or on the other rows of "
+                "its batch, so it has no score of its own. Give the module an attention mask."
+            )
+    if not _agree(runs[0][-1][1][0], runs[1][-1][1][0]):
         culprits = (
             name
             for (name, one), (_, other) in zip(*runs, strict=False)
@@ -157,7 +206,6 @@ def _check_rows_are_apart(network: Network, rows: Array) -> int:
             "or depends on the other rows of its batch, so a row has no Jacobian of its own. "
             "BatchNorm needs track_running_stats=True, and dropout must follow self.training."
         )
-    return (rows.size + sum(output.numel() for _, output in runs[0])) // len(rows)
 
 
 def _find_layout(network: Network, rows: Array) -> Layout:
@@ -193,9 +241,14 @@ def _try_taps(
 ) -> tuple[Layout, set[str]]:
     """The layout that tapping ``wanted`` gives, and the parameters that it gets wrong."""
     module = network.module
-    with Taps(module, len(rows), wanted) as taps:
-        latent = as_latent(module(network.inputs(rows, network.dtype)), network.n_latent)
-    matrices = {key: sum(call[0].shape[2] for call in calls) for key, calls in taps.calls.items()}
+    try:
+        with Taps(module, len(rows), wanted) as taps:
+            latent = network.run(module, rows, network.dtype)
+    except RuntimeError:  # a lookup that all rows shared now has an axis of rows
+        if not taps.copies:
+            raise
+        return network.layout, {[*taps.copies][-1]}
+    matrices = {key: sum(each[0].shape[2] for each in calls) for key, calls in taps.calls.items()}
     layout = Layout(matrices, tuple(taps.copies))
     names = layout.tapped
     if not names:

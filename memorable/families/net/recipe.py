@@ -4,7 +4,7 @@ import copy
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +13,15 @@ from memorable.codec import stored
 from memorable.devices import CPU, Array, to_tensor
 from memorable.families.net.batches import Batches
 from memorable.families.net.mlp import MLP
-from memorable.families.net.network import Network, own_dtype
+from memorable.families.net.network import Network, as_inputs, call, own_dtype, trained
 from memorable.families.net.randomness import SIZES, WEIGHTS, Stream, generator
 from memorable.families.net.stack_draws import RefitBatches
 from memorable.likelihoods import Likelihood
 from memorable.memory import require_memory
 from memorable.modules import duplicate
+
+#: A value for each trained parameter, by its name.
+Centre: TypeAlias = dict[str, Tensor]
 
 
 def _construct(source: Any, arguments: dict[str, Any], seed: int) -> nn.Module:
@@ -49,7 +52,7 @@ class Recipe:
     source: Any
     module_arguments: dict[str, Any]
     #: Two rows.
-    example: Array
+    example: Any
     likelihood: Likelihood
     precision: float
     batch_size: int
@@ -61,6 +64,26 @@ class Recipe:
     #: ``callbacks`` and ``callbacks__*``, as skorch takes them.
     callbacks: dict[str, Any]
     seed: int
+    #: Whether the prior is centred on the first weights, and not on 0.
+    from_start: bool = False
+    augment: Any = None
+    train_fn: Any = None
+    #: The rows that decide when to stop, and the epochs that they chose, once that is known.
+    held_out: Array | None = None
+    stop_after: int | None = None
+    #: The layers that train after a frozen trunk, if the module still holds that.
+    tail: tuple[str, ...] = ()
+
+    @property
+    def epochs_to_run(self) -> int:
+        """``n_epochs`` sets how the learning rate falls, even if training stops sooner."""
+        return self.stop_after or self.n_epochs
+
+    def prior_centre(self, seed: int) -> Centre | None:
+        """What the prior pulls the weights towards, unless that is 0."""
+        if not self.from_start:
+            return None
+        return {name: each.detach() for name, each in trained(self.build(seed)).items()}
 
     def build(self, seed: int) -> nn.Module:
         """The module as it is before training."""
@@ -69,7 +92,7 @@ class Recipe:
             with Stream(seed, SIZES), torch.no_grad():  # lazy layers take their sizes from a batch
                 for dtype in (own_dtype(module), torch.int64):
                     with suppress(RuntimeError, IndexError):  # the probe reports what is wrong
-                        module.eval()(to_tensor(self.example, CPU, dtype).clone())
+                        call(module.eval(), as_inputs(self.example, dtype, CPU))
                         break
         return module
 

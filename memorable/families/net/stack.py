@@ -13,10 +13,13 @@ from memorable.families.net.layer_stack import LayerStack, State, named_state
 from memorable.families.net.network import Network, own_dtype, trained
 from memorable.families.net.recipe import Recipe, blew_up, device_rows
 from memorable.families.net.stack_draws import Dropouts, StackBatches
-from memorable.families.net.training import add_prior_gradient
+from memorable.families.net.steps import add_prior_gradient
+from memorable.families.net.trunk import training_mode
 from memorable.fit import Fit, NotStackableError, Stack, StackPlan
 from memorable.memory import chunks
 from memorable.modules import duplicate, recording
+from memorable.rows import Rows
+from memorable.samples import Samples
 
 if TYPE_CHECKING:
     from memorable.families.net.trainer import NetFit
@@ -40,6 +43,8 @@ class NetStack(Stack):
     @recording()
     def __init__(self, recipe: Recipe, network: Network, plan: StackPlan) -> None:
         _check_recipe(recipe)
+        if not trains_on_tensors(recipe, plan.fit.data.X) or isinstance(plan.queries, Samples):
+            raise NotStackableError("A dataset, a dict, augment and train_fn serve one at a time.")
         self._recipe, self._network, self._plan = recipe, network, plan
         data, self._dtype = plan.fit.data, own_dtype(network.module)
         self._X, self._input_dtype = device_rows(data.X, network, plan.device)
@@ -60,7 +65,7 @@ class NetStack(Stack):
         x = self._X[: self._recipe.batch_size].to(self._input_dtype)
         try:
             state = self._first_state(seeds)
-            self.layers.module.train()
+            training_mode(self.layers.module, self._recipe.tail)
             with torch.enable_grad():
                 self.layers(state, torch.stack([x, x]), Dropouts(seeds, device)).sum().backward()
             self._predict(state, self._queries[:2], seeds)
@@ -99,16 +104,17 @@ class NetStack(Stack):
         decay = to_tensor(recipe.precision / batches.totals, device, self._dtype)
         decays = [decay.reshape(-1, *[1] * (each.ndim - 1)) for each in learned]
         options = recipe.optimizer_options(device)
+        centres = [each.detach().clone() if recipe.from_start else None for each in learned]
         optimizer = recipe.optimizer(learned, **options)
-        self.layers.module.train()
-        losses, last = [], recipe.n_epochs * recipe.steps_per_epoch - 1
+        training_mode(self.layers.module, recipe.tail)
+        losses, last = [], recipe.epochs_to_run * recipe.steps_per_epoch - 1
         for step, (x, target, factor) in enumerate(self._steps(batches)):
             with torch.enable_grad():
                 latent = self.layers(state, x, dropouts)
             latent.backward(recipe.loss_gradient(latent.detach(), target, factor))
             with torch.no_grad():
-                for weight, share in zip(learned, decays, strict=True):
-                    add_prior_gradient(weight, share)
+                for weight, share, centre in zip(learned, decays, centres, strict=True):
+                    add_prior_gradient(weight, share, centre)
                 if step in (0, last):
                     losses.append((recipe.likelihood.loss(latent, target) * factor).sum(1))
             optimizer.param_groups[0]["lr"] = options["lr"] * recipe.decay(step)
@@ -120,7 +126,7 @@ class NetStack(Stack):
     def _steps(self, batches: StackBatches) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """The rows, targets and factors of each step, with the models along the first axis."""
         epochs = batches.epochs(self._dtype)
-        for _ in range(self._recipe.n_epochs):
+        for _ in range(self._recipe.epochs_to_run):
             rows, factor = next(epochs)
             for step in range(len(rows)):
                 index = rows[step].flatten()
@@ -151,6 +157,11 @@ class NetStack(Stack):
                 x = queries[rows].to(self._input_dtype)
                 parts.append(self.layers(state, x.expand(len(seeds), *x.shape).clone(), dropouts))
         return torch.cat(parts, 1)
+
+
+def trains_on_tensors(recipe: Recipe, X: Rows) -> bool:
+    """Whether a step is our own, on rows of one array as they are."""
+    return not (isinstance(X, Samples) or recipe.augment or recipe.train_fn)
 
 
 def _check_recipe(recipe: Recipe) -> None:

@@ -1,7 +1,7 @@
 """Reading per-row gradients off one ordinary forward and backward pass.
 
-Calls to ``linear``, the convolutions and the normalisations are intercepted as functions, not
-hooked as modules. That covers subclasses and shared weights, and other threads see nothing of it.
+Calls to ``linear``, ``embedding``, convolutions and normalisations are intercepted as functions,
+not hooked as modules. That covers subclasses and shared weights, and other threads see nothing.
 """
 
 from collections import defaultdict
@@ -26,6 +26,7 @@ _ARGUMENTS: dict[Any, tuple[str, ...]] = {
     functional.batch_norm: ("input", "running_mean", "running_var", "weight", "bias"),
     functional.layer_norm: ("input", "normalized_shape", "weight", "bias"),
     functional.group_norm: ("input", "num_groups", "weight", "bias"),
+    functional.embedding: ("input", "weight", "padding_idx"),
 }
 
 
@@ -42,7 +43,7 @@ class Taps(TorchFunctionMode):
         self._n_rows = n_rows
         #: For each call: its inputs ``(m, I, T)``, and zeros that were added to its output.
         self.calls: dict[Key, list[tuple[Tensor, Tensor, bool]]] = defaultdict(list)
-        #: The parameters of normalisations, with one copy for each row.
+        #: The parameters of normalisations and embeddings, with one copy for each row.
         self.copies: dict[str, Tensor] = {}
 
     def __torch_function__(
@@ -54,7 +55,11 @@ class Taps(TorchFunctionMode):
             return func(*args, **kwargs)
         call = {**dict(zip(names, args, strict=False)), **kwargs}
         x = call["input"]
-        if id(call.get("weight")) not in self._names or x.ndim < 2 or len(x) % self._n_rows:
+        if id(call.get("weight")) not in self._names or x.ndim < 2:
+            return func(*args, **kwargs)
+        if func is functional.embedding and len(x) in (1, self._n_rows):
+            return self._lookup(x, call["weight"], call.get("padding_idx"))
+        if func is functional.embedding or len(x) % self._n_rows:
             return func(*args, **kwargs)
         if func is functional.linear:
             return self._matrix(func, call) if call["weight"].ndim == 2 else func(**call)
@@ -70,8 +75,7 @@ class Taps(TorchFunctionMode):
         is_conv, m = func in _CONVOLUTIONS, self._n_rows
         x = call["input"].detach()
         if is_conv:
-            inputs = _patches(x, call, m)
-            inputs = torch.cat([inputs, inputs.new_ones(m, len(key) - 1, inputs.shape[2])], 1)
+            inputs = _patches(x, call, m, n_ones=len(key) - 1)
         else:
             x = x.reshape(m, -1, x.shape[-1])
             inputs = torch.cat([x, x.new_ones(m, x.shape[1], len(key) - 1)], 2).mT
@@ -80,6 +84,19 @@ class Taps(TorchFunctionMode):
         self.calls[key].append((inputs, zeros, is_conv))
         return output + zeros
 
+    def _own_copies(self, values: Tensor) -> Tensor:
+        copies = values.detach().expand(self._n_rows, *values.shape).requires_grad_()
+        return self.copies.setdefault(self._names[id(values)], copies)
+
+    def _lookup(self, tokens: Tensor, table: Tensor, padding: int | None) -> Tensor:
+        rows = torch.arange(self._n_rows, device=tokens.device).reshape(
+            -1, *[1] * (tokens.ndim - 1)
+        )
+        found = self._own_copies(table)[rows, tokens]
+        if padding is None:
+            return found
+        return torch.where((tokens == padding % len(table))[..., None], found.detach(), found)
+
     def _normalization(self, func: Callable[..., Tensor], call: dict[str, Any]) -> Tensor:
         plain = func(**{**call, "weight": None, "bias": None})
         output = plain.reshape(self._n_rows, -1, *plain.shape[1:])
@@ -87,12 +104,10 @@ class Taps(TorchFunctionMode):
             values = call.get(role)
             if values is None:
                 continue
-            shape, name = tuple(values.shape), self._names.get(id(values))
+            shape = tuple(values.shape)
             padding = (1,) * (plain.ndim - 1 - len(shape))
             shape = padding + shape if func is functional.layer_norm else shape + padding
-            if name is not None:
-                copies = values.detach().expand(self._n_rows, *values.shape).requires_grad_()
-                values = self.copies.setdefault(name, copies)
+            values = self._own_copies(values) if id(values) in self._names else values
             output = combine(output, values.reshape(-1, 1, *shape))
         return output.reshape(plain.shape)
 
@@ -105,8 +120,8 @@ def by_position(gradient: Tensor, n_rows: int, is_conv: bool) -> Tensor:
     return gradient.reshape(n_rows, -1, width, gradient[0, 0].numel()).transpose(1, 2).flatten(2)
 
 
-def _patches(x: Tensor, call: dict[str, Any], n_rows: int) -> Tensor:
-    """What the kernel sees at each position, ``(m, I, T)``."""
+def _patches(x: Tensor, call: dict[str, Any], n_rows: int, n_ones: int) -> Tensor:
+    """What the kernel sees at each position, and then any 1 for a bias: ``(m, I, T)``."""
     kernel, padding = call["weight"].shape[2:], call.get("padding", 0)
     rank = len(kernel)
     stride, dilation, sides = (
@@ -127,4 +142,8 @@ def _patches(x: Tensor, call: dict[str, Any], n_rows: int) -> Tensor:
     # From (m, rows folded into one, channels, positions..., kernel...).
     positions, offsets = range(3, 3 + rank), range(3 + rank, 3 + 2 * rank)
     x = x.unflatten(0, (n_rows, -1)).permute(0, 2, *offsets, 1, *positions)
-    return x.reshape(n_rows, call["weight"][0].numel(), -1)
+    size = call["weight"][0].numel()
+    patches = x.new_empty(n_rows, size + n_ones, x[0].numel() // size)
+    patches[:, size:] = 1
+    patches[:, :size].view(x.shape).copy_(x)
+    return patches

@@ -1,6 +1,6 @@
 """A network's training recipe as a ``Trainer``, and its fit."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,12 +9,14 @@ from torch import Tensor
 from memorable.codec import stored
 from memorable.devices import Array, move
 from memorable.families.net.features import last_hidden
-from memorable.families.net.laplace import Laplace, Method
+from memorable.families.net.laplace import MANY_CLASSES, Laplace, Method
 from memorable.families.net.network import Network
 from memorable.families.net.probe import describe_recipe
 from memorable.families.net.recipe import Recipe
-from memorable.families.net.stack import NetStack
-from memorable.families.net.training import Extra, Net, train
+from memorable.families.net.stack import NetStack, trains_on_tensors
+from memorable.families.net.steps import Extra
+from memorable.families.net.training import Net, train
+from memorable.families.net.trunk import Trunk
 from memorable.fit import Data, Fit, Linearization, Stack, StackPlan, Trainer
 from memorable.fit.effects import Effects
 from memorable.fit.outputs import QueryOutput
@@ -35,8 +37,14 @@ class NetTrainer(Trainer):
     #: Only its structure is read, and never its weights.
     network: Network
     method: Method
+    #: If there is one, ``data`` holds its outputs, and the network is only the tail after it.
+    trunk: Trunk | None = field(default=None, kw_only=True)
 
     stochastic = averages_effects = True
+
+    @property
+    def stacks(self) -> bool:
+        return trains_on_tensors(self.recipe, self.data.X)
 
     def train(self, weight: Array, seed: int | None = None, near: Any = None) -> "NetFit":
         if near is not None and not self.recipe.n_epochs:
@@ -47,7 +55,11 @@ class NetTrainer(Trainer):
         data = replace(self.data, weight=weight)
         seed = self.recipe.seed if seed is None else int(seed)
         net, network = train(self.recipe, self.network, data, self.device, seed)
-        return NetFit(replace(self, network=network), weight, network, net)  # one copy serves both
+        recipe = replace(
+            self.recipe, stop_after=getattr(net, "best_epoch_", self.recipe.stop_after)
+        )
+        trainer = replace(self, recipe=recipe, network=network)  # one copy serves both
+        return NetFit(trainer, weight, network, net)
 
     def stack(self, plan: StackPlan) -> Stack:
         return NetStack(self.recipe, self.network, plan)
@@ -57,7 +69,8 @@ class NetTrainer(Trainer):
         trainer = self
         for _ in range(_EVIDENCE_ROUNDS):
             before = trainer.recipe.precision
-            best = trainer.train(self.data.weight).laplace().best_precision()
+            centre = self.recipe.prior_centre(self.recipe.seed)
+            best = trainer.train(self.data.weight).laplace().best_precision(centre)
             trainer = replace(self, recipe=replace(self.recipe, precision=best))
             if not self.recipe.n_epochs or max(best / before, before / best) < _EVIDENCE_SETTLED:
                 break
@@ -111,7 +124,9 @@ class NetFit(Fit):
         own: bool,
     ) -> Effects:
         network, delta = move(self.network, self.device), self.trainer.recipe.precision
-        return site_effects(self, network, delta, X, measure, candidates, dampings, own=own)
+        task = self, network, delta, X, measure, candidates, dampings
+        narrow = self.likelihood.competing and network.n_latent > MANY_CLASSES
+        return site_effects(*task, own=own, narrow=narrow)
 
 
 def carry_on(

@@ -3,9 +3,8 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from skorch import NeuralNet
@@ -14,93 +13,27 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from memorable.codec import stored
-from memorable.devices import CPU, Array, to_numpy, to_tensor
+from memorable.devices import CPU, Array, to_numpy
 from memorable.families.net.footprint import require_room_for_batches
-from memorable.families.net.mlp import MLP
-from memorable.families.net.network import Network, as_latent, own_dtype, trained
-from memorable.families.net.randomness import NOISE, Stream
-from memorable.families.net.recipe import Recipe, blew_up, device_rows
+from memorable.families.net.network import (
+    Network,
+    as_inputs,
+    as_latent,
+    call,
+    main_output,
+    own_dtype,
+    trained,
+)
+from memorable.families.net.own_loop import run_own_loop
+from memorable.families.net.recipe import Recipe, blew_up
+from memorable.families.net.steps import Extra, Run
+from memorable.families.net.trunk import training_mode
 from memorable.fit import Data
 from memorable.modules import duplicate, recording
+from memorable.samples import Batch
 
-#: An extra term of the summed objective, as a function of the module that is being trained.
-Extra: TypeAlias = Callable[[nn.Module], Tensor]
-
-# The logit of a class that is ruled out: its probability is 0 even in float64.
-_RULED_OUT = -1e4
-
-
-class Run:
-    """One run's data on the device, and its place in them."""
-
-    def __init__(
-        self,
-        recipe: Recipe,
-        network: Network,
-        data: Data,
-        device: torch.device,
-        seed: int,
-        extra: Extra | None = None,
-        allowed: Array | None = None,
-    ) -> None:
-        self.recipe, self.extra, self.step = recipe, extra, 0
-        #: The first step's loss, and the latest.
-        self.losses = [0.0, 0.0]
-        self.X, self.input_dtype = device_rows(data.X, network, device)
-        self.target = to_tensor(data.target, device, own_dtype(network.module))
-        self.y = self.target if data.codes is None else to_tensor(data.codes, device, None)
-        self.barred = None if allowed is None else to_tensor(~allowed, device, None)
-        self.batches = recipe.batches(data.weight, seed)
-        self.stream: AbstractContextManager[None] = nullcontext()
-        if not isinstance(recipe.source, MLP):
-            self.stream = Stream(seed, NOISE, device)
-
-    def epoch(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Batches as skorch's callbacks expect them."""
-        rows, factors = self.batches.epoch()
-        index = to_tensor(rows, self.X.device, None)
-        factor = to_tensor(factors, self.X.device, self.target.dtype)
-        for step in range(len(rows)):
-            self.rows, self.factor = index[step], factor[step]
-            yield self.X.index_select(0, self.rows), self.y.index_select(0, self.rows)
-
-    def backward(
-        self, module: nn.Module, weights: list[nn.Parameter], x: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Leave this batch's gradient in ``weights``; return the objective and the output."""
-        recipe, total = self.recipe, self.batches.total
-        target = self.target.index_select(0, self.rows)
-        with self.stream:
-            output = module(x.to(self.input_dtype, copy=recipe.optimizer is torch.optim.LBFGS))
-            extra = None if self.extra is None else self.extra(module) / total
-        output = output[0] if isinstance(output, tuple) else output
-        latent = as_latent(output, target.shape[1])
-        if self.barred is not None:
-            latent = latent.masked_fill(self.barred[self.rows], _RULED_OUT)
-        fixed = latent.detach()
-        loss = recipe.likelihood.loss(fixed, target) @ self.factor
-        gradient = recipe.loss_gradient(fixed, target, self.factor)
-        if extra is None or not extra.requires_grad:
-            latent.backward(gradient)
-        else:
-            torch.autograd.backward([latent, extra], [gradient, torch.ones_like(extra)])
-            loss = loss + extra.detach()
-        with torch.no_grad():
-            decay = recipe.precision / total
-            for weight in weights:
-                add_prior_gradient(weight, decay)
-                flat = weight.reshape(-1)
-                loss = loss.add(flat @ flat, alpha=decay / 2)
-        return loss, output.detach()
-
-
-def add_prior_gradient(weight: Tensor, decay: float | Tensor) -> None:
-    """Add ``decay * weight`` to the gradient, which is missing or sparse for some weights."""
-    gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
-    if isinstance(decay, Tensor):
-        weight.grad = gradient.addcmul_(weight, decay)
-    else:
-        weight.grad = gradient.add_(weight, alpha=decay)
+# Training stops when the held-out loss has not fallen for this many epochs.
+_PATIENCE = 10
 
 
 @stored("net.skorch")
@@ -109,39 +42,49 @@ class Net(NeuralNet):  # type: ignore[misc]
 
     def train_on(self, run: Run, data: Data) -> None:
         """As ``partial_fit``, except that Ctrl-C is not swallowed."""
-        self._run, self._weights = run, list(trained(self.module_).values())
+        self._run, self._weights = run, trained(self.module_)
         scheduled = any(isinstance(each, LRScheduler) for _, each in self.callbacks_)
         self._decay = 1.0 if not scheduled else None
-        epochs = range(self.max_epochs)
+        epochs, best = range(run.recipe.epochs_to_run), None
+        chooses = run.recipe.held_out is not None and run.recipe.stop_after is None
         dataset = self.get_dataset(data.X, to_numpy(run.y))
         self.notify("on_train_begin", X=dataset.X, y=dataset.y)
         try:
             for _ in tqdm(epochs, desc="Training", unit="epoch", delay=5, leave=False):
                 self.notify("on_epoch_begin", dataset_train=dataset, dataset_valid=None)
                 self.run_single_epoch(run.epoch(), True, "train", self._step)
+                if chooses or (self.callbacks and run.recipe.held_out is not None):
+                    self.history.record("valid_loss", loss := run.held_out_loss(self.module_))
+                if chooses and (best is None or loss < best[0]):
+                    best = loss, copy.deepcopy(self.module_.state_dict())
+                    self.best_epoch_ = len(self.history)
                 self.notify("on_epoch_end", dataset_train=dataset, dataset_valid=None)
                 if not self.callbacks:
                     self.history[-1]["batches"].clear()
+                if chooses and len(self.history) >= self.best_epoch_ + _PATIENCE:
+                    break
         except KeyboardInterrupt:  # which is also how skorch stops early
             stoppers = [each for _, each in self.callbacks_ if isinstance(each, EarlyStopping)]
             if not any(each.misses_ >= each.patience for each in stoppers):
                 raise
         if blew_up(*run.losses):
             raise diverged("the loss rose from {:.3g} to {:.3g}".format(*run.losses))
+        if best is not None:
+            self.module_.load_state_dict(best[1])
         self.notify("on_train_end", X=dataset.X, y=dataset.y)
         del self._run, self._weights
 
-    def _step(self, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+    def _step(self, batch: tuple[Batch, Tensor]) -> dict[str, Tensor]:
         run, results = self._run, []
         if self._decay is not None:  # as a ratio, so that a callback's own changes stand
             before, self._decay = self._decay, run.recipe.decay(run.step)
             for group in self.optimizer_.param_groups:
                 group["lr"] *= self._decay / before
         if self.callbacks or not run.step:
-            self.module_.train()
+            training_mode(self.module_, run.recipe.tail)
 
         def closure() -> Tensor:
-            for weight in self._weights:
+            for weight in self._weights.values():
                 weight.grad = None
             results.append(run.backward(self.module_, self._weights, batch[0]))
             if self.callbacks:
@@ -182,7 +125,9 @@ class Net(NeuralNet):  # type: ignore[misc]
 
     def infer(self, x: Any, **fit_params: Any) -> Any:
         dtype = torch.int64 if self.tokens_ else own_dtype(self.module_)
-        return self.module_(torch.as_tensor(x).to(self.device, dtype, copy=True))
+        x = dict(x) if isinstance(x, Mapping) else torch.as_tensor(x)
+        output = call(self.module_, as_inputs(x, dtype, torch.device(self.device)))
+        return output if isinstance(output, tuple) else main_output(output)
 
     def get_iterator(self, dataset: Any, training: bool = False) -> Any:
         loader = super().get_iterator(dataset, training)
@@ -234,10 +179,12 @@ def _initialized(recipe: Recipe, network: Network, module: nn.Module, device: to
         )
     for name, callback in net.callbacks_:
         scores_held_out = getattr(callback, "on_train", True) is False
-        if scores_held_out or str(getattr(callback, "monitor", "")).startswith("valid_"):
+        watched = str(getattr(callback, "monitor", ""))
+        known = recipe.held_out is not None and watched == "valid_loss"
+        if scores_held_out or (watched.startswith("valid_") and not known):
             raise ValueError(
-                f"Callback {name!r} needs a validation split, but MemorableNet trains on every "
-                "row. Give it monitor='train_loss' or on_train=True."
+                f"Callback {name!r} needs a validation split. Give it monitor='train_loss' or "
+                "on_train=True; with validation_fraction, it may also watch 'valid_loss'."
             )
     return net
 
@@ -257,9 +204,13 @@ def train(
     net = _initialized(recipe, network, module, device)
     if recipe.n_epochs:
         require_room_for_batches(recipe, network, device)
-        net.train_on(Run(recipe, network, data, device, seed, extra, allowed), data)
+        run = Run(recipe, network, data, device, seed, extra, allowed)
+        if recipe.train_fn is None:
+            net.train_on(run, data)
+        else:
+            run_own_loop(module, run, seed)
     net.retire()
-    if set(trained(module)) != set(network.layout.names):
+    if set(trained(module)) != {*network.layout.names, *network.layout.left_out}:
         raise ValueError(
             "A callback froze or unfroze parameters during training, so the objective changed on "
             "the way. Set requires_grad on the module before fitting."

@@ -18,7 +18,7 @@ def last_layer(network: Network, X: Array) -> Layout:
     for layer in module.modules():
         if isinstance(layer, _MATRIX_LAYERS) and trained(layer):
             layer.register_forward_hook(lambda layer, *_: ran.append(layer))
-    module(network.inputs(probe_rows(X), network.dtype))
+    network.run(module, probe_rows(X), network.dtype)
     own = {id(parameter) for layer in ran[-1:] for parameter in layer.parameters()}
     names = tuple(name for name, parameter in trained(module).items() if id(parameter) in own)
     if names and set(names) <= set(layout.others):  # such as one under weight_norm
@@ -33,12 +33,17 @@ def last_layer(network: Network, X: Array) -> Layout:
 
 def weaker_layers(module: nn.Module, layout: Layout, *, factored: bool) -> dict[str, str]:
     """The layers that get less than two Kronecker factors, and what they get, in module order."""
-    found = dict.fromkeys(layout.names, "diagonal")
+    found = dict.fromkeys(layout.names, "diagonal") | dict.fromkeys(layout.left_out, "left out")
     for key in layout.matrices if factored else ():
         weight = module.get_parameter(key[0])
         sides = (len(weight), weight[0].numel() + len(key) - 1)
         kept = ("diagonal", "one factor", "")[sum(side <= WIDEST_FACTOR for side in sides)]
         found |= dict.fromkeys(key, kept)
+    return named_layers(module, found)
+
+
+def named_layers(module: nn.Module, found: dict[str, str]) -> dict[str, str]:
+    """What is said of some parameters, said of their layers."""
     return {_layer_of(name): found[name] for name in trained(module) if found.get(name)}
 
 

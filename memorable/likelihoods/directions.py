@@ -1,0 +1,41 @@
+"""The few directions of a softmax's curvature that matter, without any classes x classes block.
+
+Put the classes in any order. With ``r_j`` the probability of those after class j, and ``q_j`` their
+shares of it, the curvature is exactly the sum over j of
+
+    p_j r_j / (p_j + r_j) (e_j - q_j) (e_j - q_j)'.
+
+With the label first, the first direction is the residual's. With the likeliest rivals next, the
+terms that are left out are small.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+
+def leading_roots(latent: Tensor, target: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Orthonormal directions ``(n, K, C)``, and the first K terms in them, ``(n, K, K)``."""
+    order = (latent + torch.where(target > 0, torch.inf, 0)).topk(count).indices
+    left, directions, sizes = latent.log_softmax(1), [], []
+    for step in range(count):
+        own = one_hot(order[:, step], latent.shape[1]).bool()
+        log_p, left = left.masked_fill(~own, 0).sum(1), left.masked_fill(own, -torch.inf)
+        directions.append(own.to(latent.dtype) - left.softmax(1))
+        sizes.append(1 / ((-log_p).exp() + (-left.logsumexp(1)).exp()))
+    basis, upper = torch.linalg.qr(torch.stack(directions, 2))
+    return basis.mT, (upper * torch.stack(sizes, 1)[:, None]) @ upper.mT
+
+
+def softmax_trace(latent: Tensor) -> Tensor:
+    """The trace ``(n,)`` of the whole curvature. The largest probability is not taken from 1."""
+    p, top = latent.softmax(1), latent.argmax(1, keepdim=True)
+    rest = p.scatter(1, top, 0.0)
+    return (rest * (1 - rest + p.gather(1, top))).sum(1)
+
+
+def mixed_roots(latent: Tensor, signs: Tensor) -> Tensor:
+    """``(n, R, C)``; with random ``signs`` of that shape, each outer product averages to it."""
+    p = latent.softmax(1)[:, None]
+    scaled = signs * p.sqrt()
+    return scaled - scaled.sum(2, keepdim=True) * p
