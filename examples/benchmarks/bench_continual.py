@@ -16,6 +16,7 @@ from sklearn.base import clone
 from sklearn.datasets import make_classification, make_friedman1
 
 from memorable import MemorableGP, MemorableLogistic, MemorableNet, MemorablePast
+from memorable.applications.continual import coverage
 
 SPLIT = {
     "rows_per_task": 40,
@@ -39,6 +40,7 @@ PERMUTED = {
 VARIANTS = {
     "lambda": {},
     "random": {"criterion": "random"},
+    "coverage": {"criterion": "coverage"},
     "anchor alone": {"rows_per_task": 0},
     "no memory": {"rows_per_task": 0, "anchor": 0},
     "joint": {"rows_per_task": 0, "joint": True},
@@ -57,8 +59,9 @@ def permuted_tasks(X, y, seed):
         yield X.take(rng.permutation(X.shape[1]), axis=1), y
 
 
-def learn_tasks(data, tasks, seed, rows_per_task, joint=False, **params):
+def learn_tasks(data, tasks, seed, rows_per_task, joint=False, power=coverage.POWER, **params):
     """Each task's accuracy in percent, among its own classes, once all have been learned."""
+    coverage.POWER = power
     X, y, X_test, y_test = data
     net = MemorableNet(batch_size=256, random_state=seed)
     model = MemorablePast(net, memory_size=0).set_params(**params)
@@ -106,20 +109,22 @@ def compare_on_mnist(args, tasks, base, variants):
         report(args, name, params, lambda seed, p=params: learn_tasks(data, tasks, seed, **p))
 
 
+def small(rows):
+    """A tenth of the memory. The control is coverage with every row counting the same."""
+    names = ("lambda", "random", "coverage")
+    variants = {f"small, {name}": {"criterion": name, "rows_per_task": rows} for name in names}
+    return variants | {"small, control": variants["small, coverage"] | {"power": 0}}
+
+
 def split(args):
     published = {"hold": "mean", "anchor": 0, "tau": 30}
     variants = VARIANTS | {"published penalty": published}
     variants["published penalty, random"] = published | {"criterion": "random"}
-    for criterion in ("lambda", "random"):
-        variants[f"small, {criterion}"] = {"criterion": criterion, "rows_per_task": 4}
-    compare_on_mnist(args, split_tasks, SPLIT, variants)
+    compare_on_mnist(args, split_tasks, SPLIT, variants | small(4))
 
 
 def permuted(args):
-    variants = dict(VARIANTS)
-    for criterion in ("lambda", "random"):
-        variants[f"small, {criterion}"] = {"criterion": criterion, "rows_per_task": 20}
-    compare_on_mnist(args, permuted_tasks, PERMUTED, variants)
+    compare_on_mnist(args, permuted_tasks, PERMUTED, VARIANTS | small(20))
 
 
 def california(args):
@@ -191,7 +196,7 @@ def cost(args):
 
 
 def add_arguments(parser):
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--variants", nargs="+", help="the rows of the tables to run")
     parser.add_argument("--validate", action="store_true", help="leave the test rows alone")
     parser.add_argument("--set", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"))

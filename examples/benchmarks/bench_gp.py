@@ -98,29 +98,20 @@ def digits(args):
     """Five shuffled splits; the peer, which takes minutes, runs on the first."""
     images, labels = load_digits(return_X_y=True)
     warnings.simplefilter("ignore", UnreliableScoresWarning)
-    accuracy = []
+    results = []
     for seed in range(5):
         X, X_test, y, y_test = train_test_split(images / 16, labels, random_state=seed)
         ours, gp = timed(partial(MemorableGP(device=args.device).fit, X, y))
-        halved = MemorableGP(
-            length_scale=gp.length_scale_ / 2,
-            output_scale=gp.output_scale_,
-            learn_hyperparameters=False,
-            device=args.device,
-        ).fit(X, y)
-        accuracy.append([each.score(X_test, y_test) for each in (gp, halved)])
-        loo = [log_loss(y, each.loo_predict("predict_proba")) for each in (gp, halved)]
+        results.append([gp.score(X_test, y_test), log_loss(y_test, gp.predict_proba(X_test))])
         print(
-            f"split {seed}: {ours:.1f} s; as learned and with half the length scales, accuracy "
-            f"{np.round(accuracy[-1], 4)} and leave-one-out log-loss {np.round(loo, 3)}",
-            flush=True,
+            f"split {seed}: {ours:.1f} s; accuracy, log-loss {np.round(results[-1], 4)}", flush=True
         )
-        if seed == 0:
+        if seed == 0 and not args.no_peer:
             peer = GaussianProcessClassifier(ConstantKernel() * RBF())
             theirs, _ = timed(partial(peer.fit, X, y))
-            score = peer.score(X_test, y_test)
-            print(f"  scikit-learn: {theirs:.1f} s ({theirs / ours:.1f}x), accuracy {score:.4f}")
-    print("mean accuracy:", np.mean(accuracy, 0).round(4))
+            score, loss = peer.score(X_test, y_test), log_loss(y_test, peer.predict_proba(X_test))
+            print(f"  scikit-learn: {theirs:.1f} s ({theirs / ours:.1f}x); {score:.4f}, {loss:.4f}")
+    print("mean accuracy and log-loss:", np.mean(results, 0).round(4))
 
 
 def scaling(args):
@@ -211,6 +202,7 @@ def leave_one_out(args):
 
 
 def add_arguments(parser):
+    parser.add_argument("--no-peer", action="store_true", help="skip scikit-learn's GP")
     parser.add_argument("--epochs", type=int, default=40, help="of the SVGP")
     parser.add_argument("--repeats", type=int, default=3, help="of the short timings")
 

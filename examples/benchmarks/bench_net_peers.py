@@ -26,12 +26,17 @@ def margins(logits, y):
 class Kronfluence:
     """Eigenvalue-corrected Kronecker factors of the sampled Fisher matrix, in float32."""
 
-    def __init__(self, module, X, y, batch_size):
+    def __init__(self, module, X, y, batch_size, collate=None):
+        """With ``collate``, X is a list of a Hugging Face model's rows, with their labels."""
         from kronfluence import Analyzer, Task, prepare_model
+        from kronfluence.utils.dataset import DataLoaderKwargs
 
         class Classification(Task):
             def compute_train_loss(self, batch, model, sample=False):
-                logits, labels = model(batch[0]), batch[1]
+                if collate is None:
+                    logits, labels = model(batch[0]), batch[1]
+                else:
+                    logits, labels = model(**batch).logits, batch["labels"]
                 if sample:
                     labels = torch.multinomial(logits.detach().softmax(1), 1)[:, 0]
                 return cross_entropy(logits, labels, reduction="sum")
@@ -39,8 +44,12 @@ class Kronfluence:
             def compute_measurement(self, batch, model):
                 return -margins(model(batch[0]), batch[1]).sum()
 
+            def get_attention_mask(self, batch):
+                return None if collate is None else batch["attention_mask"]
+
         self.folder = tempfile.TemporaryDirectory()
-        task, self.rows, self.batch_size = Classification(), as_dataset(X, y), batch_size
+        task, self.batch_size = Classification(), batch_size
+        self.rows = as_dataset(X, y) if collate is None else X
         self.analyzer = Analyzer(
             "benchmark",
             prepare_model(copy.deepcopy(module), task),
@@ -50,6 +59,7 @@ class Kronfluence:
             disable_tqdm=True,
             output_dir=self.folder.name,
         )
+        self.analyzer.set_dataloader_kwargs(DataLoaderKwargs(collate_fn=collate))
 
     def fit(self):
         self.analyzer.fit_all_factors(

@@ -44,9 +44,10 @@ class MemorablePast(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mis
     memory_size : int
         The number of rows kept, in all. Tasks share it evenly, and so do the classes of a task.
         It may be changed between calls, and may be 0 with task boundaries.
-    criterion : {"lambda", "leverage", "random"}, default="lambda"
-        What makes a row worth keeping. Leverage takes the place of lambda in a stream, and under
-        a Gaussian likelihood, whose lambda is constant. ``"random"`` is a baseline.
+    criterion : {"lambda", "coverage", "leverage", "random"}, default="lambda"
+        What makes a row worth keeping. ``"coverage"`` picks rows that stand for their whole task,
+        and is much the best for a small memory. Leverage takes the place of it and of lambda in a
+        stream, and of lambda under a Gaussian likelihood. ``"random"`` is a baseline.
     boundaries : "auto" or bool, default="auto"
         Whether each call is a task, which needs a ``MemorableNet``. ``"auto"`` is true for one.
     multi_head : bool, default=False

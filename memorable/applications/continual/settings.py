@@ -51,7 +51,7 @@ def checked_model(past: Any) -> Any:
         check_flag("boundaries, unless it is 'auto',", past.boundaries)
     tasks = has_boundaries(past)
     check_number("memory_size", past.memory_size, at_least=0 if tasks else 1, integer=True)
-    check_option("criterion", past.criterion, ("lambda", "leverage", "random"))
+    check_option("criterion", past.criterion, ("lambda", "coverage", "leverage", "random"))
     check_number("tau", past.tau, at_least=0)
     check_number("anchor", past.anchor, at_least=0)
     check_option("hold", past.hold, ("latent", "mean"))
@@ -88,7 +88,9 @@ def has_boundaries(past: Any) -> bool:
 
 
 def criterion_used(past: Any) -> str:
-    """Leverage stands in for lambda in a stream, and where lambda is constant."""
+    """Leverage stands in for lambda and coverage in a stream, and for a constant lambda."""
+    if past.criterion == "coverage" and not has_boundaries(past):
+        return "leverage"
     ranks = has_boundaries(past) and likelihood_name(past.estimator) != "gaussian"
     return "leverage" if past.criterion == "lambda" and not ranks else str(past.criterion)
 

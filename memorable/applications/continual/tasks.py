@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from memorable.applications.continual import coverage
 from memorable.applications.continual.penalty import (
     FunctionTerm,
     WeightTerm,
@@ -75,7 +76,11 @@ class Tasks:
         if past is not None:
             pairs = zip(gauss_newton, move(past.gauss_newton, device), strict=True)
             gauss_newton = [new + old for new, old in pairs]
-        order = top_rows(fit.scores(gauss_newton, settings), len(task))
+        # The other tasks keep at most an equal share each, so this one gets at least the rest.
+        share = math.ceil(settings.memory_size / (1 if past is None else 1 + len(past.heads)))
+        held = 0 if past is None else np.bincount(past.memory.batch).clip(max=share - 1).sum()
+        room = max(0, settings.memory_size - int(held))
+        order = top_rows(fit.scores(gauss_newton, settings, room), len(task))
         if codes is not None:
             order = order[in_turns(codes[order])]
         memory = dataclasses.replace(task, target=to_numpy(fit.latent))
@@ -163,15 +168,36 @@ class _TaskFit:
         root = curvature_root(curvature, weight, self._likelihood)
         return kronecker.diagonal(self._network, task.X[rows], root, None)
 
-    def scores(self, gauss_newton: list[Tensor], settings: Settings) -> Array:
+    def scores(self, gauss_newton: list[Tensor], settings: Settings, room: int) -> Array:
+        """Higher is better. Only the order of the first ``room`` rows need be good."""
         if settings.criterion == "lambda":
             return self._lambda
         if settings.criterion == "random":
             return settings.rng.random(len(self._task))
         delta = float(settings.model.prior_precision)
         posterior = _diagonal_posterior(self._network, gauss_newton, delta)
+        if settings.criterion == "coverage":
+            return self._coverage(posterior, room, settings.rng)
         parts = [
             formulas.leverage(posterior.variance(self._task.X[rows]), self._curvature(rows))
             for rows in self._parts
         ]
         return np.asarray(self._task.weight * to_numpy(torch.cat(parts)))
+
+    def _coverage(
+        self, posterior: kronecker.Kronecker, room: int, rng: np.random.Generator
+    ) -> Array:
+        """The picks come first, and then the other rows in a random order."""
+        task, device, scores = self._task, self._network.device, rng.random(len(self._task))
+        counts = task.weight * self._lambda**coverage.POWER
+        rows, chance = draw(counts, task.weight, coverage.POOL_ROWS, rng)
+        latent = restricted(self.latent[to_tensor(rows, device, None)], self._head)
+        along, groups = torch.ones_like(latent), np.zeros(len(rows))
+        if self._likelihood.classifies:
+            along = self._likelihood.margin_gradient(latent, to_tensor(task.target[rows], device))
+            groups = task.y[rows]
+        if count := min(room, len(rows), coverage.MOST_PICKS):
+            kernel = coverage.margin_kernel(posterior, task.X[rows], along)
+            picks = coverage.cover(kernel, counts[rows] / chance, groups, count)
+            scores[rows[picks]] = 1 + np.arange(count, 0, -1)
+        return scores

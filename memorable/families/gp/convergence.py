@@ -5,7 +5,7 @@ import warnings
 import torch
 from sklearn.exceptions import ConvergenceWarning
 
-from memorable.devices import to_numpy
+from memorable.devices import Array, to_numpy
 from memorable.exceptions import UnreliableScoresWarning, name_rows
 from memorable.families.gp.elbo import Objective, State
 
@@ -40,13 +40,18 @@ def check_fixed_point(state: State, distance: float, tol: float, n_iter: int) ->
         )
 
 
-def warn_if_far(objective: Objective, state: State) -> None:
+def far_rows(objective: Objective, state: State) -> Array:
     """Compare each leverage with what it would be if the remainder were the row's own."""
     held, phi = state.weight[0] * state.covariance.precision[0], objective.features
     leverage, own = held * state.covariance.variance[0], held * objective.remainder
     missed = ((1 - leverage) * own / (1 + own)).amax(0)
     unexplained = objective.remainder > torch.linalg.vector_norm(phi, dim=1) ** 2
-    far = to_numpy((missed > _MISSED_IF_NEAR) | (unexplained & (missed > _MISSED_IF_FAR)))
+    return to_numpy((missed > _MISSED_IF_NEAR) | (unexplained & (missed > _MISSED_IF_FAR)))
+
+
+def warn_if_far(objective: Objective, state: State) -> None:
+    """Name the ``far_rows``."""
+    far = far_rows(objective, state)
     if far.any():
         warnings.warn(
             f"The inducing points are far from {name_rows(far)}, so leverage and influence are "

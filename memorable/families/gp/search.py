@@ -14,6 +14,9 @@ from memorable.families.gp.kernels import Kernel, ModuleKernel, NamedKernel
 from memorable.likelihoods import Gaussian, Likelihood
 from memorable.modules import duplicate
 
+#: Past this prior variance of a logit, a fit is slow and hardly changes.
+MOST_LOGIT_VARIANCE = 1e3
+
 
 def noise_of(likelihood: Likelihood) -> float:
     """The variance of Gaussian noise."""
@@ -44,7 +47,7 @@ class Search:
         self.bounds: list[tuple[float, float]] = []
         self._raw: dict[str, Tensor] = {}
         # The range of a variance: past it the fit no longer changes, or rounding takes over.
-        unit, most = (1.0, 1e3) if likelihood.classifies else (sample.spread, 1e4)
+        unit, most = (1.0, MOST_LOGIT_VARIANCE) if likelihood.classifies else (sample.spread, 1e4)
         if isinstance(kernel, NamedKernel):
             prior = float(kernel.diagonal(sample.X).mean()) or 1.0
             self._add("variance", (), 1e-6 * unit / prior, most * unit / prior)

@@ -20,7 +20,8 @@ from memorable.families.gp.distinct_rows import Sample
 from memorable.families.gp.elbo import Sites
 from memorable.families.gp.evidence import Evidence, least_gain
 from memorable.families.gp.inducing import pivoted_cholesky
-from memorable.families.gp.kernels import ModuleKernel
+from memorable.families.gp.kernels import ModuleKernel, NamedKernel
+from memorable.families.gp.left_out import corrected
 from memorable.families.gp.search import Search, Start, noise_of
 from memorable.families.gp.starts import Scale, module_starts, named_starts, scales_of
 from memorable.families.gp.waves import find_periods, find_waves
@@ -154,7 +155,10 @@ def learn(first: Start, sample: Sample, inducing: int | Tensor) -> tuple[Start, 
                 before, best = best, _race(best, _for_waves(first, best, scales), progress)
                 if best is before:
                     break
-    return best.result(), best.settled
+    result = best.result()
+    if first.likelihood.competing and isinstance(result.kernel, NamedKernel):
+        result = replace(result, kernel=corrected(result, sample, inducing, best.evidence.sites))
+    return result, best.settled
 
 
 def _race(best: _Climb, others: Iterable[_Climb], progress: Any) -> _Climb:

@@ -1,0 +1,100 @@
+"""Correcting a softmax GP's kernel by its leave-one-out loss.
+
+q treats the classes as independent, while the data couple them. The ELBO pays for that gap at
+each row whose latent is uncertain, so it prefers length scales that are too long to predict best.
+Leave-one-out does not, and each fit gives it at no further cost.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from memorable.devices import Array, to_tensor
+from memorable.families.gp.convergence import far_rows
+from memorable.families.gp.distinct_rows import Sample
+from memorable.families.gp.elbo import Objective, Sites
+from memorable.families.gp.inducing import pivoted_cholesky
+from memorable.families.gp.kernels import NamedKernel
+from memorable.families.gp.search import MOST_LOGIT_VARIANCE, Start
+from memorable.families.gp.solver import solve
+from memorable.likelihoods import Likelihood
+from memorable.posterior.formulas import variance_without
+
+# Each change is made at most this often, and is kept if it gains this many standard errors.
+_MOST_REPEATS, _CLEAR = 3, 1.0
+_TOL, _MAX_ITER = 0.05, 50
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """A kernel, with each row's loss when it is left out of the fit."""
+
+    kernel: NamedKernel
+    losses: Tensor
+    sites: Sites
+    #: The rows that the inducing points are too far from.
+    n_far: int
+
+
+def corrected(learned: Start, sample: Sample, inducing: int | Tensor, sites: Sites) -> NamedKernel:
+    """The learned kernel, after each change that clearly lowers the leave-one-out loss."""
+    assert isinstance(learned.kernel, NamedKernel)
+    best = _try(learned.kernel, learned.likelihood, sample, inducing, sites)
+    for change in tqdm(_changes(learned.offsets), desc="Leave-one-out", delay=5, leave=False):
+        for repeat in range(_MOST_REPEATS):
+            if (kernel := change(best.kernel, repeat)) is None:
+                break
+            trial = _try(kernel, learned.likelihood, sample, inducing, best.sites)
+            if trial.n_far > best.n_far or not _gain(best, trial, sample.weight) > _CLEAR:
+                break
+            best = trial
+    return best.kernel
+
+
+def _changes(offsets: Array | None) -> list[Callable[[NamedKernel, int], NamedKernel | None]]:
+    def shorter(kernel: NamedKernel, _: int) -> NamedKernel | None:
+        if kernel.name == "linear":  # its scales would only repeat its variance
+            return None
+        return replace(kernel, length_scale=kernel.length_scale / 2)
+
+    def more_alike(kernel: NamedKernel, repeat: int) -> NamedKernel | None:
+        if offsets is None or kernel.length_scale.numel() == 1 or kernel.name == "linear":
+            return None
+        apart = to_tensor(offsets, kernel.variance.device).nan_to_num(0)
+        factor = (-(apart - apart.mean()) / 2 ** (repeat + 1)).exp()
+        return replace(kernel, length_scale=kernel.length_scale * factor)
+
+    def taller(kernel: NamedKernel, _: int) -> NamedKernel | None:
+        variance = (4 * kernel.variance).clamp(max=MOST_LOGIT_VARIANCE)
+        return replace(kernel, variance=variance) if variance > 1.5 * kernel.variance else None
+
+    return [shorter, more_alike, taller]
+
+
+def _try(
+    kernel: NamedKernel,
+    likelihood: Likelihood,
+    sample: Sample,
+    inducing: int | Tensor,
+    sites: Sites,
+) -> _Trial:
+    points, most = (sample.X, inducing) if isinstance(inducing, int) else (inducing, len(inducing))
+    phi, remainder = pivoted_cholesky(kernel, points, most)[1].project(sample.X)
+    objective = Objective(likelihood, phi, remainder, sample.target, sample.prior_mean)
+    state = solve(objective, sample.weight[None], sites, _TOL, _MAX_ITER)[0]
+    own, held = state.covariance.variance[0], sample.weight * state.covariance.precision[0]
+    variance = variance_without(own[..., None, None], held[..., None, None])[..., 0, 0]
+    latent = state.mean[0] + sample.prior_mean - variance * sample.weight * state.residual[0]
+    averaged = likelihood.predictive_latent(latent.T, (variance + remainder).T)
+    losses = likelihood.loss(averaged, sample.target)
+    return _Trial(kernel, losses, state.sites(), int(far_rows(objective, state).sum()))
+
+
+def _gain(before: _Trial, after: _Trial, weight: Tensor) -> float:
+    """The fall in the summed loss, in standard errors."""
+    gains = weight * (before.losses - after.losses)
+    return float(gains.sum() / (math.sqrt(len(gains)) * torch.std(gains)))
