@@ -71,7 +71,7 @@ def mnist(args):
     X, y, X_test, y_test = load_mnist(args.data)
     data = split(np.r_[X[:5000], X_test[:500]], np.r_[y[:5000], y_test[:500]], 0, 5000, 500)
     net = MemorableNet(hidden_layer_sizes=(128,), max_epochs=10)
-    budgets = [*guided(2, 8, 32), *(("difference", count) for count in (8, 32, 200))]
+    budgets = [*guided(2, 8, 32), *(("difference", count) for count in (32, 200))]
     compare(net, data, args, budgets, ["auto", "kron", "sites"])
 
 

@@ -16,8 +16,13 @@ from sklearn.datasets import load_breast_cancer, load_diabetes
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.preprocessing import scale
 from threadpoolctl import threadpool_limits
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from memorable import LocalDatamodel, MemorableGP, MemorableLogistic, MemorableNet, MemorableRidge
+from memorable.estimators.unwrap import unwrap
+from memorable.families.net.layer_stack import LayerStack
+from memorable.fit import StackPlan
 
 
 def loop_rate(train, data, count):
@@ -56,7 +61,8 @@ def compare(estimator, data, args, n_subsets, peer_rate, repeats=3, **settings):
 def logistic(args, n_base=1000, n_candidates=500, repeats=3):
     data = digits(n_base, n_candidates)
     peer = loop_rate(refits(LogisticRegression(max_iter=1000), "decision_function"), data, 40)
-    compare(MemorableLogistic(), data, args, 2048, peer, repeats)
+    for n_subsets in (512, 2048):
+        compare(MemorableLogistic(), data, args, n_subsets, peer, repeats)
     # scikit-learn's default stops early; this tolerance brings its margins within about 1e-3.
     tight = LogisticRegression(solver="newton-cg", tol=1e-7, max_iter=1000)
     print(f"loop at our accuracy {loop_rate(refits(tight, 'decision_function'), data, 15):.2f}/s")
@@ -82,6 +88,88 @@ def gp(args):
     del frozen["inducing_points"]
     peer = loop_rate(refits(MemorableGP(device=args.device, **frozen), "predict_latent"), data, 6)
     compare(MemorableGP(), data, args, 512, peer, 1)
+
+
+def softmax_gp(args):
+    data = digits(400, 200)
+    model = MemorableGP(learn_hyperparameters=False, length_scale=3.0, n_inducing=128)
+    peer = loop_rate(refits(model.set_params(device=args.device), "predict_latent"), data, 3)
+    compare(model, data, args, 256, peer, 1)
+
+
+def stack_of(net, data, device):
+    fit = unwrap(net.set_params(device=device).fit(data["X"], data["y"])).fit
+    rows = np.flatnonzero(data["candidates"])
+    return fit, fit.trainer.stack(StackPlan(fit, rows, 0.5, data["X_query"], fit.device))
+
+
+def train_stack(stack, count):
+    return stack.train(np.random.default_rng(0).random((count, 500)) < 0.5, np.arange(count))
+
+
+def calls(args):
+    """The torch calls of a further epoch, with dropout, for 16 models and for 128."""
+
+    def module():
+        return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Dropout(0.2), nn.Linear(64, 10))
+
+    class Counting(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.count += 1
+            return func(*args, **(kwargs or {}))
+
+    found = {}
+    for n_epochs in (1, 2):
+        stack = stack_of(MemorableNet(module, max_epochs=n_epochs), digits(), args.device)[1]
+        for count in (16, 128):
+            with Counting() as seen:
+                train_stack(stack, count)
+            found[count] = seen.count - found.get(count, 0)
+    print(f"{found}: {found[128] / found[16]:.2f}x")
+
+
+def convolutions(args):
+    """Seconds a model for a CNN: grouped convolutions, vmap, and one model at a time."""
+
+    def module(width):
+        first = nn.Unflatten(1, (1, 8, 8)), nn.Conv2d(1, width, 3, padding=1), nn.ReLU()
+        second = nn.Conv2d(width, width, 3), nn.ReLU(), nn.Flatten(), nn.Linear(36 * width, 10)
+        return nn.Sequential(*first, *second)
+
+    for width in (4, 16, 64):
+        net = MemorableNet(module, module__width=width, max_epochs=3, hessian="last_layer")
+        fit, stack = stack_of(net, digits(), args.device)
+        size = max(2, min(stack.best_size, 32))
+        grouped = timed(partial(train_stack, stack, size), 3)[0] / size
+        stack.layers = LayerStack(stack.layers.module, 10, by_layer=False)
+        mapped = timed(partial(train_stack, stack, size), 3)[0] / size
+        alone = timed(partial(fit.refit, fit.weight, 1), 3)[0]
+        print(
+            f"{width} channels, stacks of {stack.best_size}: grouped {grouped:.3f}, vmap "
+            f"{mapped:.3f}, alone {alone:.3f}"
+        )
+
+
+def dask(args):
+    """Workers of one thread each, which are started and warmed before the clock."""
+    import joblib
+    from dask.distributed import Client
+
+    data, seconds = digits(), {}
+    cases = {"logistic": (MemorableLogistic(), 8192), "MLP": (MemorableNet(max_epochs=50), 512)}
+    for n_workers in (1, 2):
+        client = Client(n_workers=n_workers, threads_per_worker=1, dashboard_address=None)
+        with client, joblib.parallel_config(backend="dask"), threadpool_limits(1):
+            for name, (estimator, n_subsets) in cases.items():
+                model = LocalDatamodel(estimator, n_subsets=8, n_validation=0, verbose=False)
+                model.set_params(device=args.device, random_state=0).fit(**data)
+                fit = partial(model.set_params(n_subsets=n_subsets).fit, **data)
+                seconds[name, n_workers] = timed(fit)[0]
+    for name in cases:
+        one, two = seconds[name, 1], seconds[name, 2]
+        print(f"{name}: one worker {one:.1f} s, two {two:.1f} s, {one / two:.2f}x")
 
 
 def mlp(args):
@@ -143,4 +231,5 @@ def scaling(args):
 
 
 if __name__ == "__main__":
-    run([logistic, logistic_without_base, ridge, gp, mlp, engines, scaling], __doc__)
+    rates = [logistic, logistic_without_base, ridge, gp, softmax_gp, mlp]
+    run([*rates, calls, convolutions, dask, engines, scaling], __doc__)

@@ -11,9 +11,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from memorable.devices import Array, to_tensor
 from memorable.families.gp.convergence import far_rows
 from memorable.families.gp.distinct_rows import Sample
 from memorable.families.gp.elbo import Objective, Sites
@@ -43,36 +41,54 @@ class _Trial:
 def corrected(learned: Start, sample: Sample, inducing: int | Tensor, sites: Sites) -> NamedKernel:
     """The learned kernel, after each change that clearly lowers the leave-one-out loss."""
     assert isinstance(learned.kernel, NamedKernel)
-    best = _try(learned.kernel, learned.likelihood, sample, inducing, sites)
-    for change in tqdm(_changes(learned.offsets), desc="Leave-one-out", delay=5, leave=False):
-        for repeat in range(_MOST_REPEATS):
-            if (kernel := change(best.kernel, repeat)) is None:
+
+    def attempt(kernel: NamedKernel, sites: Sites) -> _Trial:
+        return _try(kernel, learned.likelihood, sample, inducing, sites)
+
+    def improved(best: _Trial, change: Callable[[NamedKernel], NamedKernel | None]) -> _Trial:
+        for _ in range(_MOST_REPEATS):
+            if (kernel := change(best.kernel)) is None:
                 break
-            trial = _try(kernel, learned.likelihood, sample, inducing, best.sites)
+            trial = attempt(kernel, best.sites)
             if trial.n_far > best.n_far or not _gain(best, trial, sample.weight) > _CLEAR:
                 break
             best = trial
-    return best.kernel
+        return best
+
+    best = improved(improved(attempt(learned.kernel, sites), _shorter), _taller)
+    if (
+        learned.offsets is None
+        or best.kernel.length_scale.numel() == 1
+        or not _shorter(best.kernel)
+    ):
+        return best.kernel
+    # A scale for each column was fitted to these very rows, which flatters its leave-one-out loss.
+    # So scales that follow the columns' ranges win unless they are clearly worse.
+    plain = improved(attempt(_by_range(best.kernel, sample), best.sites), _shorter)
+    worse = plain.n_far > best.n_far or not _gain(best, plain, sample.weight) > -_CLEAR
+    return best.kernel if worse else plain.kernel
 
 
-def _changes(offsets: Array | None) -> list[Callable[[NamedKernel, int], NamedKernel | None]]:
-    def shorter(kernel: NamedKernel, _: int) -> NamedKernel | None:
-        if kernel.name == "linear":  # its scales would only repeat its variance
-            return None
-        return replace(kernel, length_scale=kernel.length_scale / 2)
+def _shorter(kernel: NamedKernel) -> NamedKernel | None:
+    """A linear kernel's scales would only repeat its variance."""
+    return (
+        None if kernel.name == "linear" else replace(kernel, length_scale=kernel.length_scale / 2)
+    )
 
-    def more_alike(kernel: NamedKernel, repeat: int) -> NamedKernel | None:
-        if offsets is None or kernel.length_scale.numel() == 1 or kernel.name == "linear":
-            return None
-        apart = to_tensor(offsets, kernel.variance.device).nan_to_num(0)
-        factor = (-(apart - apart.mean()) / 2 ** (repeat + 1)).exp()
-        return replace(kernel, length_scale=kernel.length_scale * factor)
 
-    def taller(kernel: NamedKernel, _: int) -> NamedKernel | None:
-        variance = (4 * kernel.variance).clamp(max=MOST_LOGIT_VARIANCE)
-        return replace(kernel, variance=variance) if variance > 1.5 * kernel.variance else None
+def _taller(kernel: NamedKernel) -> NamedKernel | None:
+    variance = (4 * kernel.variance).clamp(max=MOST_LOGIT_VARIANCE)
+    return replace(kernel, variance=variance) if variance > 1.5 * kernel.variance else None
 
-    return [shorter, more_alike, taller]
+
+def _by_range(kernel: NamedKernel, sample: Sample) -> NamedKernel:
+    """Scales in proportion to the columns' ranges, which leave rows as far apart on average."""
+    X, share = sample.X, sample.weight / sample.weight.sum()
+    spread, ranges = share @ (X - share @ X).square(), X.amax(0) - X.amin(0)
+    varies = ranges > 0
+    apart = [(spread / each.square())[varies].sum() for each in (ranges, kernel.length_scale)]
+    scales = torch.where(varies, ranges * (apart[0] / apart[1]).sqrt(), kernel.length_scale)
+    return replace(kernel, length_scale=scales)
 
 
 def _try(
