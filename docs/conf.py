@@ -28,6 +28,10 @@ sphinx_gallery_conf = {
     "examples_dirs": "../examples",
     "gallery_dirs": "auto_examples",
     "ignore_pattern": r"benchmarks/",
+    "subsection_order": [
+        f"../examples/{name}" for name in ("labels", "explain", "keep", "retrain", "deep")
+    ],
+    "nested_sections": False,
     "within_subsection_order": ExplicitOrder(
         ["plot_quickstart.py", "plot_three_scores.py", "plot_wrong_labels.py", "*"]
     ),

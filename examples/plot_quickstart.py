@@ -1,48 +1,56 @@
 """
-Which rows does my model lean on?
-=================================
+Find wrong labels, and get a better model
+=========================================
 
-Fit a classifier of handwritten digits, ask it which rows it leans on, and check its answers by
-really retraining it.
+Start from an ordinary scikit-learn model with noisy labels. Find the bad rows, drop them, and then
+check by real retraining what each row does.
 """
 
 # %%
-# One fit scores every row
-# ------------------------
-# A large *residual* marks a row that the model cannot explain, high *leverage* a row at the edge of
-# the data, and high *lambda* a row on the decision boundary.
+# A model with a fifth of its labels wrong
+# ----------------------------------------
 import numpy as np
 from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import MinMaxScaler
 
-from memorable import LocalDatamodel, MemorableLogistic
+from memorable import LocalDatamodel, find_label_issues
 from memorable.plotting import ImageGridDisplay
 
-X, X_test, y, y_test = train_test_split(
-    *load_digits(return_X_y=True), train_size=1500, random_state=0
-)
-pipeline = make_pipeline(MinMaxScaler(), MemorableLogistic()).fit(X, y)
-model = pipeline[-1]
+X, y = load_digits(return_X_y=True)
+X, X_test, y, y_test = train_test_split(X / 16, y, random_state=0)
+y[::5] = (y[::5] + 1) % 10
 
-print(f"Test accuracy: {pipeline.score(X_test, y_test):.1%}")
-for criterion in ("residual", "leverage", "lambda"):
-    print(f"Most memorable rows by {criterion}: {model.most_memorable(5, criterion).tolist()}")
+model = LogisticRegression(max_iter=1000).fit(X, y)
+print(f"Test accuracy with the wrong labels: {model.score(X_test, y_test):.1%}")
 
 # %%
-# The most memorable digits are the ambiguous ones; the least memorable are textbook cases.
-display = ImageGridDisplay.from_estimator(pipeline, X, y)
+# Find them, and drop them
+# ------------------------
+# Each row is judged by what the model would predict without it. That takes no refit.
+issues = find_label_issues(model, X, y)
+dropped = issues.row[issues.verdict == "probably wrong"].to_numpy()
+print(f"Dropped {len(dropped)} rows, of which {np.sum(dropped % 5 == 0)} were made wrong.")
+
+X, y = np.delete(X, dropped, 0), np.delete(y, dropped)
+model.fit(X, y)
+print(f"Test accuracy without them: {model.score(X_test, y_test):.1%}")
+
+# %%
+# The rows that it leans on now
+# -----------------------------
+# The most memorable digits are the ambiguous ones. The least memorable are textbook cases.
+display = ImageGridDisplay.from_estimator(model, X, y)
 display.figure_.savefig("memorable_digits.png", dpi=120)
 print("Saved memorable_digits.png")
 
 # %%
-# Retraining measures each row's effect
-# -------------------------------------
-# A datamodel keeps 1,000 rows fixed and retrains on random halves of the other 500, many halves at
-# once. It then predicts the test margins of models that it has not seen.
-datamodel = LocalDatamodel(pipeline, n_subsets=256, engine="stacked", random_state=0)
-datamodel.fit(X, y, candidates=np.arange(1500) >= 1000, X_query=X_test, y_query=y_test)
+# Check against real retraining
+# -----------------------------
+# A datamodel keeps most rows fixed, and retrains on random halves of the first 400. It learns each
+# of those rows' effect on each test digit, and is then tested on halves that it has not seen.
+datamodel = LocalDatamodel(model, n_subsets=64, random_state=0)
+datamodel.fit(X, y, candidates=np.arange(len(y)) < 400, X_query=X_test, y_query=y_test)
 
 print(f"Trained {datamodel.n_fits_} models with the {datamodel.engine_} engine.")
 print(
