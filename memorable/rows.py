@@ -26,7 +26,7 @@ Matrix: TypeAlias = Any
 
 def count_rows(X: Any) -> int:
     """The length of any table, or of the entries of a dict."""
-    if isinstance(X, Mapping):
+    if isinstance(X, Mapping) and not sparse.issparse(X):
         return count_rows(next(iter(X.values()), ()))
     return int(X.shape[0] if hasattr(X, "shape") else len(X))
 

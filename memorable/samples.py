@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -145,6 +146,8 @@ def is_dataset(X: Any) -> bool:
             f"A {type(X).__name__} does not say which row is which. Pass a map-style Dataset, "
             "such as loader.dataset."
         )
+    if sparse.issparse(X):  # one of SciPy's formats is a dict
+        return False
     return isinstance(X, Samples | Mapping | Dataset) or hasattr(X, "__getitems__")
 
 

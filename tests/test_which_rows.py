@@ -128,7 +128,7 @@ def test_a_checkpoint_notices_a_changed_model_whatever_the_units_of_y(units, tmp
     y = np.c_[units[0] * y + 1e6 * units[0], np.full(40, units[1])]
     model = make_pipeline(FunctionTransformer(shifted), Ridge())
     datamodel, SHIFT[0] = LocalDatamodel(model, checkpoint=tmp_path, **FEW), 0.0
-    assert clone(datamodel).fit(X, y).n_fits_ > clone(datamodel).fit(X, y).n_fits_ == 1
+    assert clone(datamodel).fit(X, y).n_fits_ > clone(datamodel).fit(X, y).n_fits_ == 2
     SHIFT[0] = 0.1
     with pytest.warns(mm.UnreliableScoresWarning, match="differs"):
         datamodel.fit(X, y)

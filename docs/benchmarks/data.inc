@@ -34,6 +34,9 @@ order. The tables need a header row.
    * - ``tabular/california_housing.csv``
      - The target is ``median_house_value``; the copy in ``ageron/handson-ml2``
      - Pace and Barry, 1997
+   * - ``text/banking77_train.csv``
+     - The columns ``text`` and ``category``
+     - Casanueva et al., 2020
    * - ``reference/``
      - ``NAME_inputs.csv`` with the target ``y``, and the per-row values that ``bench_reference.py``
        names in ``NAME_expected_R453.csv`` or ``NAME_expected_SAS.csv``

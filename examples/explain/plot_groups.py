@@ -2,8 +2,8 @@
 What does each data source do?
 ==============================
 
-The rows come from twelve clinics, and one of them records the target wrongly. Remove each clinic as
-a whole: by the formula, and by retraining.
+The rows come from twelve clinics, and one records the target wrongly. Remove each clinic as a
+whole: by the formula, and by retraining.
 """
 
 import matplotlib.pyplot as plt

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from memorable.memory import chunks
 from memorable.posterior.base import Posterior
@@ -60,7 +59,7 @@ class Diagonalized(Posterior):
             pulls = self._pulls(Z, steps, mixes[some])
             moves = [pull.mul_(scale) for pull, scale in zip(pulls, scales, strict=True)]
             falls = [
-                torch.stack([_moved(blocks, each) for each in zip(*moves, strict=True)], 1)
+                torch.stack([_moved(blocks, moves, g) for g in range(len(moves[0]))], 1)
                 for blocks in self.coordinates(X, along)
             ]
             parts.append(torch.cat(falls))
@@ -86,9 +85,9 @@ class Diagonalized(Posterior):
         return joined(parts).double()
 
 
-def _moved(blocks: Blocks, moves: tuple[Tensor, ...]) -> Tensor:
-    """The change ``(m, K)`` in a chunk's latents when each block's weights move by ``(O, I)``."""
+def _moved(blocks: Blocks, moves: list[Tensor], g: int) -> Tensor:
+    """The change ``(m, K)`` in a chunk's latents when each block's weights make its move g."""
     each = [
-        b.grads @ linear(b.inputs, move)[:, :, None] for b, move in zip(blocks, moves, strict=True)
+        b.grads @ (b.inputs @ move[g].T)[:, :, None] for b, move in zip(blocks, moves, strict=True)
     ]
     return torch.stack(each).sum((0, 3))

@@ -187,19 +187,23 @@ def _check_rows_are_apart(network: Network, rows: Any) -> None:
     """Require that a row's output depends on that row alone."""
     module, others = network.working_copy(network.dtype), [0] * (len(rows) - 1) + [-1]
     runs = [_outputs(network, module, batch) for batch in (rows, rows[others])]
-    if isinstance(rows, Samples) and rows.collate is not None:  # with no padding at all
-        alone = torch.cat([_outputs(network, module, rows[[i]])[-1][1] for i in range(len(rows))])
-        repeats = _agree(runs[0][-1][1], _outputs(network, module, rows)[-1][1])
-        if repeats and not _agree(alone, runs[0][-1][1]):
+    latent = runs[0][-1][1]
+    repeats = _agree(latent, _outputs(network, module, rows)[-1][1])
+    if repeats and isinstance(rows, Samples) and rows.collate is not None:
+        alone = [_outputs(network, module, rows[[i]])[-1][1] for i in range(len(rows))]
+        if not _agree(torch.cat(alone), latent):
             raise ValueError(
                 "A row's output depends on how far collate_fn pads it, or on the other rows of "
                 "its batch, so it has no score of its own. Give the module an attention mask."
             )
-    if not _agree(runs[0][-1][1][0], runs[1][-1][1][0]):
+    if not (repeats and _agree(latent[0], runs[1][-1][1][0])):
+        same = slice(1) if repeats else slice(None)
+        runs[1] = runs[1] if repeats else _outputs(network, module, rows)
         culprits = (
             name
             for (name, one), (_, other) in zip(*runs, strict=False)
-            if one.shape[:1] == (len(rows),) and not _agree(one[0].double(), other[0].double())
+            if one.shape[:1] == (len(rows),)
+            and not _agree(one[same].double(), other[same].double())
         )
         raise ValueError(
             f"In eval mode, the output of layer {next(culprits, 'module')} for one row is random "

@@ -158,6 +158,9 @@ def test_auto_records_its_choice(monkeypatch):
     X, y = rows()
     assert quick().fit(X, y).hessian_ == "exact"
     monkeypatch.setattr(laplace, "_EXACT_WORK", 1000)
+    assert quick().fit(X, y).hessian_ == "sites"
+    assert quick(cnn).fit(*rows(60, (2, 4, 4))).hessian_ == "kron"
+    monkeypatch.setattr(laplace, "_SITES_OUTPUTS", 100)
     assert quick().fit(X, y).hessian_ == "kron"
 
 

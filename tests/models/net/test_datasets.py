@@ -2,6 +2,7 @@
 
 import pickle
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
@@ -138,6 +139,7 @@ def test_pictures_come_from_a_dataset():
     found, expected = (
         ImageGridDisplay.from_estimator(model, images=each, k=2) for each in (shown, images[:, :1])
     )
+    plt.close("all")
     assert_allclose(found.most, expected.most)
 
 
