@@ -5,6 +5,7 @@ estimate, and credited with ``n_subsets`` alone. A loop only fits and predicts, 
 of one thread and all threads.
 """
 
+import warnings
 from functools import partial
 
 import numpy as np
@@ -23,6 +24,8 @@ from memorable import LocalDatamodel, MemorableGP, MemorableLogistic, MemorableN
 from memorable.estimators.unwrap import unwrap
 from memorable.families.net.layer_stack import LayerStack
 from memorable.fit import StackPlan
+
+warnings.filterwarnings("ignore", "The network is far")
 
 
 def loop_rate(train, data, count):
