@@ -39,7 +39,9 @@ def datamodel(estimator, data, args, **settings):
 
 
 def lds(predicted, retrained):
-    return np.mean([spearmanr(a, b)[0] for a, b in zip(predicted.T, retrained.T, strict=True)])
+    """Queries that retraining never moves do not count, and a constant prediction scores 0."""
+    pairs = zip(predicted.T, retrained.T, strict=True)
+    return np.mean([spearmanr(a, b)[0] if np.ptp(a) else 0 for a, b in pairs if np.ptp(b)])
 
 
 def scikit_learn_margins(data, masks):

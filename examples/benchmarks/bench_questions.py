@@ -28,9 +28,10 @@ def harmful(args):
     for name, (X, y, sizes, C) in problems.items():
         model = MemorableLogistic(C=C, device=args.device)
         found = pd.DataFrame([_drop_harmful(model, X, y, sizes, seed) for seed in args.seeds])
-        won = (found.none - found.harmful) / (found.none - found.flipped)
         print(f"{name}: {found.mean().round(4).to_dict()}")
-        print(f"  share won: {won.mean():.0%} ({won.min():.0%} to {won.max():.0%})")
+        for way in ("harmful", "rounds"):
+            won = (found.none - found[way]) / (found.none - found.flipped)
+            print(f"  share won, {way}: {won.mean():.0%} ({won.min():.0%} to {won.max():.0%})")
 
 
 def _drop_harmful(model, X, y, sizes, seed):
@@ -41,8 +42,13 @@ def _drop_harmful(model, X, y, sizes, seed):
     fitted = clone(model).fit(X[train], noisy)
     rows = metric_influence(fitted, X_test=X[held], y_test=y[held]).row.to_numpy()[:k]
     own = fitted.most_memorable(k, "residual")
+    weight = np.ones(len(train))
+    for _ in range(4):
+        again = clone(model).fit(X[train], noisy, weight)
+        weight[metric_influence(again, X_test=X[held], y_test=y[held]).row[: k // 4]] = 0
+    choices = {"flipped": np.arange(k), "harmful": rows, "rounds": weight == 0, "residual": own}
     losses = {"none": log_loss(y[test], fitted.predict_proba(X[test]))}
-    for name, dropped in {"flipped": np.arange(k), "harmful": rows, "residual": own}.items():
+    for name, dropped in choices.items():
         probabilities = fitted.predict_without(X[test], dropped, "predict_proba", refine=True)
         losses[name] = log_loss(y[test], probabilities)
     return losses | {"flips among the harmful": np.mean(rows < k)}
@@ -98,11 +104,14 @@ def scale(args):
 
 
 def labelling(args):
-    """Start from 50 random labels in a pool of 5,000 images, and add batches of 50."""
+    """Start from 50 random labels in a pool of 2,000 images, and add batches of 50."""
     X, y, X_test, y_test = load_cifar_features(args.data)
     rules = {
         "random": lambda model, pool, rng: rng.random(len(pool)),
         "leverage": lambda model, pool, rng: model.score_rows(pool).leverage.to_numpy(),
+        "drawn by leverage": lambda model, pool, rng: (
+            2 * np.log(model.score_rows(pool).leverage.to_numpy()) + rng.gumbel(size=len(pool))
+        ),
         "least confident": lambda model, pool, rng: -model.predict_proba(pool).max(1),
         "least margin": lambda model, pool, rng: (
             -np.diff(np.sort(model.predict_proba(pool))[:, -2:]).ravel()
@@ -112,7 +121,7 @@ def labelling(args):
     for seed in args.seeds:
         for name, rule in rules.items():
             rng = np.random.default_rng(seed)
-            known, pool = np.split(rng.permutation(len(y))[:5_000], [50])
+            known, pool = np.split(rng.permutation(len(y))[:2_000], [50])
             while True:
                 model = MemorableLogistic(C=10 * CIFAR_C, device=args.device).fit(
                     X[known], y[known]

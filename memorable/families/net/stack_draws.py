@@ -180,6 +180,8 @@ class Dropouts(TorchFunctionMode):
         self._used += (size + 3) // 4
         bits = random_bits(key[..., None], torch.arange(first, self._used, device=key.device))
         n_dropped = min(round(p * 2**16), 2**16 - 1)
-        kept = bits.view(torch.int16)[..., :size] >= n_dropped - 2**15
+        # Four numbers from each; a view would be quicker, but older torch cannot vmap one.
+        parts = (bits[..., None] >> torch.arange(0, 64, 16, device=key.device)).to(torch.int16)
+        kept = parts.flatten(-2)[..., :size] >= n_dropped - 2**15
         scale = 2**16 / (2**16 - n_dropped) if p < 1 else 0
         return kept.reshape(*key.shape, *shape).to(dtype).mul_(scale)

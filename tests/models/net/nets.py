@@ -79,7 +79,9 @@ def autograd_jacobian(model, X, only=""):
         latents.append(output.detach().numpy())
         for value in output:
             found = torch.autograd.grad(value, weights, retain_graph=True, materialize_grads=True)
-            jacobians.append(torch.cat([each.to_dense().flatten() for each in found]).numpy())
+            jacobians.append(
+                torch.cat([each.to_dense().flatten() for each in found]).detach().numpy()
+            )
     return np.array(latents), np.reshape(jacobians, (len(X), len(latents[0]), -1))
 
 
