@@ -119,3 +119,8 @@ until its leverage is at most 0.9.
      - 0.37 (4.2)
 
 On iris ``"kron"`` misses the target; ``"auto"`` is exact at that size.
+
+.. _deep-benchmarks:
+
+Deep networks
+~~~~~~~~~~~~~

@@ -76,7 +76,7 @@ def banzhaf(args):
 
 def add_arguments(parser):
     parser.add_argument("--peer-python", default=sys.executable)
-    parser.add_argument("--peer-subsets", type=int, default=2000)
+    parser.add_argument("--peer-subsets", type=int, default=500)
     parser.add_argument("--reference", type=int, default=30_000)
     parser.add_argument("--cache", help="a folder that keeps the reference")
 
