@@ -7,8 +7,8 @@ check by real retraining what each row does.
 """
 
 # %%
-# A model with a fifth of its labels wrong
-# ----------------------------------------
+# A model with a fifth of its labels shuffled
+# -------------------------------------------
 import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
@@ -19,7 +19,7 @@ from memorable.plotting import ImageGridDisplay
 
 X, y = load_digits(return_X_y=True)
 X, X_test, y, y_test = train_test_split(X / 16, y, random_state=0)
-y[::5] = (y[::5] + 1) % 10
+y[::5] = np.random.default_rng(0).permutation(y[::5])
 
 model = LogisticRegression(max_iter=1000).fit(X, y)
 print(f"Test accuracy with the wrong labels: {model.score(X_test, y_test):.1%}")
@@ -30,7 +30,7 @@ print(f"Test accuracy with the wrong labels: {model.score(X_test, y_test):.1%}")
 # Each row is judged by what the model would predict without it. That takes no refit.
 issues = find_label_issues(model, X, y)
 dropped = issues.row[issues.verdict == "probably wrong"].to_numpy()
-print(f"Dropped {len(dropped)} rows, of which {np.sum(dropped % 5 == 0)} were made wrong.")
+print(f"Dropped {len(dropped)} rows, of which {np.sum(dropped % 5 == 0)} had been shuffled.")
 
 X, y = np.delete(X, dropped, 0), np.delete(y, dropped)
 model.fit(X, y)

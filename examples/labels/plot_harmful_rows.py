@@ -27,7 +27,7 @@ print(table.head())
 print(f"{np.sum(table.row[:100] < 100)} of the 100 most harmful rows have a wrong label.")
 
 # %%
-# Each point is a real refit. Past the harmful rows, dropping more only loses data.
+# Each point is a real refit. Once the harmful rows are gone, dropping more gains nothing.
 counts = np.arange(0, 301, 25)
 orders = {"most harmful first": table.row.to_numpy(), "at random": rng.permutation(1000)}
 _, ax = plt.subplots(figsize=(6, 3.6), layout="constrained")

@@ -34,6 +34,8 @@ _STRAY_SPREAD, _SLOPE_SPREAD = 0.5, 0.5
 _EVIDENCE_ROWS = 800
 # By default no row is flagged below these log-odds, a chance of 2%.
 _LOWEST = -4.0
+# Mistakes go one way if they outnumber those the other way by this many standard errors.
+_ONE_WAY = 2.5
 # Beyond the estimated count, rows are flagged until this many of them can be expected to be clean.
 _EXTRA_CLEAN = 1.0
 # Added to probabilities, since a forest's 0 means only that none of its trees voted that way.
@@ -65,8 +67,10 @@ def judge_labels(
     own, true[rows, codes] = true[rows, codes], -np.inf
     scores = np.where(known, true.max(1) - own + stray_odds[codes], np.nan)
     if n_wrong is None:
-        n_wrong = _count_wrong(softmax(logits[usual], 1), codes[usual])
-        n_wrong = min(n_wrong, int((scores[usual] > _LOWEST).sum()))
+        wrong = _count_wrong(softmax(logits[usual], 1), codes[usual])
+        n_wrong = int(wrong.sum())
+        if not _follows_a_pattern(wrong):
+            n_wrong = min(n_wrong, int((scores[usual] > _LOWEST).sum()))
     threshold = _cut(scores[usual], n_wrong)
     suggested = np.where((true.max(1) > own) & known | (scores > threshold), true.argmax(1), codes)
     return Judgement(scores, classes[suggested], threshold)
@@ -112,14 +116,15 @@ def _fit_noise(logits: Array, codes: Array) -> tuple[float, Array, Array]:
     return slope, bias, log_chances[:-1] - np.logaddexp(log_chances[:-1], log_chances[-1])
 
 
-def _count_wrong(probabilities: Array, codes: Array) -> int:
-    """How many labels are wrong, by confident learning (Northcutt, Jiang and Chuang, 2021).
+def _count_wrong(probabilities: Array, codes: Array) -> Array:
+    """The wrong rows by label and class, by confident learning (Northcutt, Jiang and Chuang, 2021).
 
     A row clearly belongs to a class if it is as likely to as that class's rows are on average. The
     rows of a label are taken to be spread over the true classes as its clear rows are. Each other
     class then claims its share of them, and a row counts if it is claimed and its label loses.
     """
-    size, total = probabilities.shape[1], 0
+    size = probabilities.shape[1]
+    wrong = np.zeros((size, size), dtype=np.intp)
     counts = np.bincount(codes, minlength=size)
     own = np.bincount(codes, probabilities[np.arange(len(codes)), codes], size)
     usual = np.where(counts > 0, own / counts.clip(min=1) - 1e-9, np.inf)
@@ -130,8 +135,20 @@ def _count_wrong(probabilities: Array, codes: Array) -> int:
         shares = np.round(len(p) * placed / max(len(clear), 1))
         shares[label] = 0
         places = (p[:, [label]] - p)[:, shares > 0].argsort(0).argsort(0)
-        total += ((places < shares[shares > 0]).any(1) & (p.argmax(1) != label)).sum()
-    return int(total)
+        claimed = (places < shares[shares > 0]).any(1) & (p.argmax(1) != label)
+        wrong[label] = np.bincount(p[claimed].argmax(1), minlength=size)
+    return wrong
+
+
+def _follows_a_pattern(wrong: Array) -> bool:
+    """Whether most of those mistakes go one way between two of several classes.
+
+    Classes that only overlap are taken for each other about equally. A model learns a pattern, and
+    so gives the wrong labels odds that are too good to cut by.
+    """
+    excess = wrong - wrong.T
+    clear = excess > _ONE_WAY * np.sqrt(wrong + wrong.T)
+    return len(wrong) > 2 and bool(2 * excess[clear].sum() > wrong.sum())
 
 
 def _cut(scores: Array, count: int) -> float:
