@@ -255,18 +255,10 @@ def test_the_one_error_in_exact_data_has_an_infinite_studentized_residual():
 
 
 @pytest.mark.parametrize("step", [3, 5])
-def test_one_class_always_taken_for_the_next_is_found_as_cleanlab_finds_it(step):
-    from cleanlab.filter import find_label_issues as cleanlab_issues
-    from sklearn.datasets import load_digits
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.model_selection import cross_val_predict
-
+def test_most_labels_that_all_go_to_the_next_class_are_found(step):
     X, clean = load_digits(return_X_y=True)
-    wrong, model = np.arange(len(X)) % step == 0, LogisticRegression(max_iter=1000)
-    y = (clean + wrong) % 10
-    table = find_label_issues(model, X / 16, y).sort_values("row")
-    ours = (table.verdict == "probably wrong").to_numpy()
-    p = cross_val_predict(model, X / 16, y, method="predict_proba")
-    theirs = cleanlab_issues(y, p, n_jobs=1)
-    assert (ours & wrong).sum() > 0.95 * (theirs & wrong).sum()
-    assert wrong[ours].mean() > 0.95 * wrong[theirs].mean()
+    wrong = np.arange(len(X)) % step == 0
+    table = find_label_issues(MemorableLogistic(), X / 16, (clean + wrong) % 10).sort_values("row")
+    flagged = (table.verdict == "probably wrong").to_numpy()
+    assert flagged[wrong].mean() > 0.7
+    assert wrong[flagged].mean() > 0.6

@@ -141,14 +141,14 @@ def _count_wrong(probabilities: Array, codes: Array) -> Array:
 
 
 def _follows_a_pattern(wrong: Array) -> bool:
-    """Whether most of those mistakes go one way between two of several classes.
+    """Whether a quarter of those mistakes go one way between two of several classes.
 
     Classes that only overlap are taken for each other about equally. A model learns a pattern, and
     so gives the wrong labels odds that are too good to cut by.
     """
     excess = wrong - wrong.T
     clear = excess > _ONE_WAY * np.sqrt(wrong + wrong.T)
-    return len(wrong) > 2 and bool(2 * excess[clear].sum() > wrong.sum())
+    return len(wrong) > 2 and bool(4 * excess[clear].sum() > wrong.sum())
 
 
 def _cut(scores: Array, count: int) -> float:
