@@ -112,6 +112,11 @@ class Likelihood(ABC):
         """``(n, K)``: how far each row shows each outcome that a free intercept needs to see."""
         return np.ones((len(target), 1))
 
+    def seen(self, weight: Array, target: Array) -> Array:
+        """``(..., K)``: the ``outcomes`` that have any of the weights ``(..., n)``."""
+        # Not a matrix product: NumPy's BLAS threads would go on spinning, and halve torch's speed.
+        return np.asarray(np.einsum("...n,kn->...k", weight, self.outcomes(target).T.copy()) > 0)
+
     def free_outputs(self, seen: Array, n_outputs: int) -> tuple[Array, Array]:
         """Where the latent has a finite optimum, given which outcomes are ``seen`` ``(K,)``.
 

@@ -50,7 +50,6 @@ class Retrainer:
     def __init__(self, centre: Fit, objective: Objective, optimum: Optimum, max_iter: int) -> None:
         self._centre, self._objective, self._max_iter = centre, objective, max_iter
         self._start, self._posterior = optimum.weights, optimum.posterior
-        self._outcomes = objective.likelihood.outcomes(centre.data.target)
         self._device, self.n_weights = self._start.device, self._start.numel()
 
     def without_each(self, rows: Array) -> Tensor:
@@ -113,8 +112,8 @@ class Retrainer:
             return close & (size <= queries.largest_gradient)
 
         # A subset that loses a class, or a direction that no penalty holds, is another problem.
-        present = centre.weight @ self._outcomes > 0
-        regular = ((weights @ self._outcomes > 0) == present).all(1) & (objective.delta > 0)
+        seen = objective.likelihood.seen(np.r_[centre.weight[None], weights], centre.data.target)
+        regular = (seen[1:] == seen[0]).all(1) & (objective.delta > 0)
         solved = self._start.repeat(len(weights), 1, 1)
         if regular.any():
             rows = to_tensor(np.flatnonzero(regular), self._device, torch.int64)
@@ -133,7 +132,7 @@ class Retrainer:
             )
             if self.n_weights <= _NEWTON_WEIGHTS:
                 slow, most = (~done).nonzero()[:, 0], min(self._max_iter, _NEWTON_STEPS)
-                n_rows, n_classes = self._outcomes.shape
+                n_rows, n_classes = centre.data.target.shape
                 for part in chunks(len(slow), self.n_weights**2 + n_rows * n_classes**2):
                     at = slow[part]
                     solved[rows[at]], done[at] = newton(

@@ -129,7 +129,7 @@ class LinearTrainer(Trainer):
     def _free_outputs(self, weight: Array) -> tuple[Array, Array]:
         # Without an intercept, the penalty gives even an absent outcome a finite optimum.
         target, held = self.data.target, not self.intercept and self.delta > 0
-        seen = (weight @ self.likelihood.outcomes(target) > 0) | held
+        seen = self.likelihood.seen(weight, target) | held
         return self.likelihood.free_outputs(seen, target.shape[1])
 
     def _warn_if_untrusted(self, optimum: Optimum) -> None:

@@ -33,8 +33,9 @@ _EXACT_WORK = 4e10
 _SITES_OUTPUTS = 60_000
 # The last layer is exact up to this many weights, or rows times outputs, and Kronecker past it.
 _EXACT_HEAD = 8192
-# The products that the variances of all the rows may take, which sets the number of sites.
-_SITES_WORK = 2e11
+# The products that the variances of all the rows may take, which sets the number of sites, up to
+# this many.
+_SITES_WORK, _MOST_SITES = 2e11, 2048
 _PRECISION_RANGE = (1e-6, 1e8)
 #: Past this many classes, no row gets a classes x classes block unless the user asks for it.
 MANY_CLASSES = 32
@@ -180,6 +181,7 @@ class Laplace:
     def _keep_sites(self, data: Data, jacobians: JacobianMap) -> None:
         n, n_latent = self._latent.shape
         most = sites.affordable(jacobians, data.X, n * n_latent, _SITES_WORK, self.network.device)
+        most = min(most, _MOST_SITES)
         kept = sites.Sites.choose(jacobians, data.X, self._curvature, data.weight, most, 0.0)
         weight = to_tensor(np.where(data.weight > 0, data.weight, 1), self.network.device)
         self._held = kept.held(np.arange(n)) / weight[:, None, None]
