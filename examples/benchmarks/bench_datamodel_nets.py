@@ -1,10 +1,12 @@
 """How well datamodels of networks predict retraining, and in what time. Nothing is tuned."""
 
 import warnings
+from functools import partial
 
 import numpy as np
 import torch
 from bench_datamodel import datamodel, digits, lds, split
+from bench_net_peers import Kronfluence
 from common import load_california, load_mnist, load_npz, run, timed
 from joblib import Memory
 from sklearn.base import clone
@@ -37,23 +39,43 @@ def compare(net, data, args, budgets, hessians=(), n_halves=32, n_seeds=6):
     masks, runs = Memory(args.cache, verbose=0).cache(retrained)(net, data, n_halves, n_seeds)
     truth, agreement = runs.mean(0), lds(runs[::2].mean(0), runs[1::2].mean(0))
     print(f"the truth's own noise caps the LDS at {np.sqrt(2 * agreement / (1 + agreement)):.3f}")
+    results = {}
     for hessian in hessians:
         model = clone(net).set_params(hessian=hessian)
         seconds, model = timed(lambda model=model: model.fit(data["X"], data["y"]))
         effects = model.influence(data["X_query"], data["y_query"])[:, data["candidates"]]
-        found = lds(masks @ effects.T, truth)
+        results[hessian] = found = lds(masks @ effects.T, truth)
         print(
             f"one fit, {hessian} ({model.hessian_}): LDS {found:.3f}, {seconds:.1f} s", flush=True
         )
     for method, n_subsets in budgets:
         settings = {"weight_estimator": method, "n_subsets": n_subsets}
         seconds, model = timed(lambda settings=settings: datamodel(net, data, args, **settings))
-        found = lds(np.nan_to_num(model.weights_ @ masks.T).T, truth)
+        found = lds(masks @ np.nan_to_num(model.weights_).T, truth)
+        results.setdefault(method, {})[n_subsets] = found
         print(
             f"{method}, {n_subsets} subsets ({model.n_fits_} fits): LDS {found:.3f}, "
             f"{seconds:.1f} s",
             flush=True,
         )
+    return results, model, partial(lds, retrained=truth), masks
+
+
+def draw(results, path):
+    import matplotlib.pyplot as plt
+
+    figure, ax = plt.subplots(figsize=(6.4, 3.8), layout="constrained")
+    for method, marker in (("guided", "o"), ("difference", "s")):
+        ax.semilogx(*zip(*results[method].items(), strict=True), marker=marker, label=method)
+    ax.axhline(results["auto"], color="C2", linestyle="--", label="influence from one fit")
+    ax.axhline(results["peer"], color="C3", linestyle=":", label="kronfluence, best damping")
+    ticks = sorted({*results["guided"], *results["difference"]})
+    ax.set_xticks(ticks, ticks)
+    ax.minorticks_off()
+    ax.set(xlabel="networks trained on subsets", ylabel="rank correlation with retraining (LDS)")
+    ax.set(ylim=(0, 1), title="An MLP on 5,000 MNIST rows")
+    ax.legend(loc=(0.02, 0.14))
+    figure.savefig(path, dpi=110)
 
 
 def guided(*counts):
@@ -72,7 +94,14 @@ def mnist(args):
     data = split(np.r_[X[:5000], X_test[:500]], np.r_[y[:5000], y_test[:500]], 0, 5000, 500)
     net = MemorableNet(hidden_layer_sizes=(128,), max_epochs=10)
     budgets = [*guided(2, 8, 32), *(("difference", count) for count in (32, 200))]
-    compare(net, data, args, budgets, ["auto", "kron", "sites"])
+    results, last, score, masks = compare(net, data, args, budgets, ["auto", "kron"])
+    if args.picture:
+        peer = Kronfluence(last.estimator_.net_.module_, data["X"], data["y"], 500)
+        peer.fit()
+        queries = data["X_query"], data["y_query"]
+        found = [score(masks @ peer.influence(*queries, each).T) for each in (1e-4, 1e-3, 1e-2)]
+        print(f"kronfluence at dampings of 1e-4, 1e-3 and 1e-2: LDS {np.round(found, 3)}")
+        draw(results | {"peer": max(found)}, args.picture)
 
 
 def two_convolutions():
@@ -101,6 +130,7 @@ def california(args):
 
 def add_arguments(parser):
     parser.add_argument("--cache", help="a folder that keeps the refits that are the truth")
+    parser.add_argument("--picture", help="draw the mnist case here; it needs kronfluence")
     parser.set_defaults(checkpoint=None)
 
 

@@ -66,6 +66,10 @@ class Likelihood(ABC):
         """Twice the excess of the loss over a perfect fit's, shape ``(...)``."""
         return 2 * self.loss(latent, target)
 
+    def curvature_diagonal(self, latent: Tensor, target: Tensor | None = None) -> Tensor:
+        """The diagonal of ``curvature``, shape ``(..., C)``."""
+        return self.curvature(latent, target).diagonal(dim1=-2, dim2=-1)
+
     def bend(self, latent: Tensor, step: Tensor) -> Tensor:
         """``step' curvature step`` under the expected curvature, shape ``(...)``."""
         return (step[..., None, :] @ self.curvature(latent) @ step[..., None])[..., 0, 0]

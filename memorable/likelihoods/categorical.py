@@ -111,9 +111,13 @@ class Softmax(Categorical):
 
     def curvature(self, latent: Tensor, target: Tensor | None = None) -> Tensor:
         p = latent.softmax(-1)
-        apart = 1 - torch.eye(self.n_classes, dtype=p.dtype, device=p.device)
-        pairs = p[..., :, None] * p[..., None, :] * apart
-        return torch.diag_embed(pairs.sum(-1)) - pairs
+        whole = -p[..., :, None] * p[..., None, :]
+        whole.diagonal(dim1=-2, dim2=-1).copy_(self.curvature_diagonal(latent))
+        return whole
+
+    def curvature_diagonal(self, latent: Tensor, target: Tensor | None = None) -> Tensor:
+        p, top = latent.softmax(-1), latent.argmax(-1, keepdim=True)
+        return p * (1 - p).scatter(-1, top, p.scatter(-1, top, 0.0).sum(-1, keepdim=True))
 
     def bend(self, latent: Tensor, step: Tensor) -> Tensor:
         p = latent.softmax(-1)

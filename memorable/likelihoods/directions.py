@@ -27,13 +27,6 @@ def leading_roots(latent: Tensor, target: Tensor, count: int) -> tuple[Tensor, T
     return basis.mT, (upper * torch.stack(sizes, 1)[:, None]) @ upper.mT
 
 
-def softmax_trace(latent: Tensor) -> Tensor:
-    """The trace ``(n,)`` of the whole curvature. The largest probability is not taken from 1."""
-    p, top = latent.softmax(1), latent.argmax(1, keepdim=True)
-    rest = p.scatter(1, top, 0.0)
-    return (rest * (1 - rest + p.gather(1, top))).sum(1)
-
-
 def mixed_roots(latent: Tensor, signs: Tensor) -> Tensor:
     """``(n, R, C)``; with random ``signs`` of that shape, each outer product averages to it."""
     p = latent.softmax(1)[:, None]

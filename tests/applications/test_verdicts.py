@@ -262,3 +262,13 @@ def test_most_labels_that_all_go_to_the_next_class_are_found(step):
     flagged = (table.verdict == "probably wrong").to_numpy()
     assert flagged[wrong].mean() > 0.7
     assert wrong[flagged].mean() > 0.6
+
+
+def test_a_formula_that_overturns_most_labels_gives_way_to_the_neighbours():
+    X, clean = load_digits(return_X_y=True)
+    X, wrong = X[:400] / 16, np.arange(400) % 10 == 0
+    y = (clean[:400] + wrong * (1 + np.arange(400) // 10 % 9)) % 10
+    net = MemorableNet(max_epochs=10, prior_precision=1e-6, hessian="diag", random_state=0)
+    with pytest.warns(UnreliableScoresWarning, match="neighbours"):
+        table = find_label_issues(net, X, y).sort_values("row")
+    assert wrong[np.argsort(-table.score.to_numpy())[:40]].mean() > 0.75

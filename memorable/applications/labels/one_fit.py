@@ -60,7 +60,10 @@ def _labels(fit: Fit, codes: Array, classes: Array) -> Judgement:
             judgement = judge_by_votes(to_numpy(features), codes, classes, present)
             doubted = present & (judgement.scores > judgement.threshold)
             learned, vouched = judgement.scores[doubted & fitted], ~doubted
-            if len(learned) >= _MEMORISED * doubted.sum() and (learned > _SLIGHT).any():
+            # If the formula overturns most of the labels that were fitted, it singles out none.
+            overturned = (held & (logits.argmax(1) != codes)).sum() > _MEMORISED * present.sum()
+            memorised = len(learned) >= _MEMORISED * doubted.sum() and (learned > _SLIGHT).any()
+            if memorised or overturned:
                 return _from_neighbours(judgement, "labels", _OR_FOLDS)
         elif held.any():
             logits[held] = _refit_without(fit, np.flatnonzero(held), codes)

@@ -95,15 +95,16 @@ class Objective:
 
     def factor(self, form: str, weights: Tensor, weight: Tensor) -> tuple[LinearPosterior, float]:
         """``H`` at ``weights`` ``(1, R, d)`` in the named form, and its inverse's error."""
-        curvature = weight[:, None, None] * self.curvature(self.latent(weights)[0])
+        latent = self.latent(weights)[0]
         if form == "exact":
-            contrasts = self.contrasts
+            curvature, contrasts = weight[:, None, None] * self.curvature(latent), self.contrasts
             if len(contrasts) > 1:
                 curvature = contrasts.T @ curvature @ contrasts
             inverse, error = stable_inverse(hessian(self.features, curvature, self.penalty))
             return WeightSpace(self.design, inverse, contrasts), error
+        latent = latent[:, :1] if self.likelihood.quadratic else latent
+        own = weight[:, None] * self.likelihood.curvature_diagonal(latent, self.target)
         # A masked class has next to no curvature, and its free intercept needs some.
-        own = curvature.diagonal(dim1=1, dim2=2)
         penalty = self.penalty + (self.offset[: own.shape[1], None] != 0)
         if form == "classwise":
             inverse, error = stable_inverse(self.features.grams(own) + torch.diag_embed(penalty))

@@ -17,7 +17,7 @@ from memorable.families.net.recipe import Centre
 from memorable.families.net.treatment import last_layer
 from memorable.fit import Data, Linearization, NarrowLinearization
 from memorable.likelihoods import Likelihood
-from memorable.likelihoods.directions import leading_roots, mixed_roots, softmax_trace
+from memorable.likelihoods.directions import leading_roots, mixed_roots
 from memorable.memory import fits_in_memory, require_memory, require_room_for_blocks
 from memorable.posterior import gauss_newton, kronecker, sites
 from memorable.posterior.base import Posterior
@@ -116,7 +116,7 @@ class Laplace:
         few = method.name == "sites" and len(data.weight) * network.n_latent <= sites.FEWEST_SITES
         dtype = network.latent_dtype if method.exact or few else network.dtype
         self.network = network = dataclasses.replace(network, layout=method.layout, dtype=dtype)
-        self._X, self._exact = data.X, method.exact
+        self._X, self._exact, self._likelihood = data.X, method.exact, likelihood
         self._held: Tensor | None = None
         self._latent = network.latent(data.X)
         target, weight = (to_tensor(each, network.device) for each in (data.target, data.weight))
@@ -217,7 +217,7 @@ class Laplace:
                 curvature,
                 posterior.variance(self._X, self._basis),
             )
-            trace = softmax_trace(self._latent)
+            trace = self._likelihood.curvature_diagonal(self._latent).sum(1)
             return NarrowLinearization(posterior, *parts, basis=self._basis, trace=trace)
         variance = posterior.variance(self._X)
         gain = None

@@ -86,9 +86,6 @@ def test_all_the_directions_add_up_to_the_curvature():
     basis, core = directions.leading_roots(latent, target, 5)
     whole = likelihood.curvature(latent)
     torch.testing.assert_close(basis.mT @ core @ basis, whole)
-    torch.testing.assert_close(
-        directions.softmax_trace(latent), whole.diagonal(0, 1, 2).sum(1), atol=0, rtol=1e-9
-    )
     roots = directions.mixed_roots(latent, torch.eye(6).double().expand(50, 6, 6))
     torch.testing.assert_close(roots.mT @ roots, whole)
 
