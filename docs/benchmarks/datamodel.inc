@@ -68,7 +68,8 @@ The columns are numbers of subsets. One fit is ``influence``: under ``"sites"`` 
 ``"kron"`` gives 0.581; under ``"kron"`` for digits and CIFAR-10; and exact for California.
 
 On one thread, with another job on the second core, the MNIST fit takes 6 s, and its datamodels 10, 33 and
-84 s. The CNN's take 24 and 139 s. ``--picture`` draws the figure in :doc:`/guide/datamodel`.
+84 s. The CNN's take 24 and 139 s. ``--picture`` draws the figure in :doc:`/guide/datamodel`, where
+kronfluence has 0.561 at the best of three dampings.
 
 Banzhaf values
 ~~~~~~~~~~~~~~

@@ -268,7 +268,8 @@ def test_a_formula_that_overturns_most_labels_gives_way_to_the_neighbours():
     X, clean = load_digits(return_X_y=True)
     X, wrong = X[:400] / 16, np.arange(400) % 10 == 0
     y = (clean[:400] + wrong * (1 + np.arange(400) // 10 % 9)) % 10
-    net = MemorableNet(max_epochs=10, prior_precision=1e-6, hessian="diag", random_state=0)
+    net = MemorableNet(max_epochs=10, prior_precision=1e-6, hessian="kron", random_state=0)
+    net.set_params(hidden_layer_sizes=(2000,))
     with pytest.warns(UnreliableScoresWarning, match="neighbours"):
         table = find_label_issues(net, X, y).sort_values("row")
     assert wrong[np.argsort(-table.score.to_numpy())[:40]].mean() > 0.75
