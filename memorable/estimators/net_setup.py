@@ -80,11 +80,10 @@ def make_trainer(net: Any, data: Data, likelihood: Likelihood, *, shortcuts: boo
 def _trunk_of(recipe: Recipe, data: Data) -> Trunk | None:
     if isinstance(recipe.source, MLP):
         return None
-    known = isinstance(recipe.source, nn.Module) and not recipe.module_arguments
-    if known and all(each.requires_grad for each in recipe.source.parameters()):
+    if recipe.from_instance and not _frozen(recipe.source):  # this saves a copy
         return None
     module = recipe.build(recipe.seed)
-    if all(each.requires_grad for each in module.parameters()):
+    if not _frozen(module):
         return None
     require_room_for_weights(module)
     whole = describe_forward(module, data.X, recipe.likelihood, data.target.shape[1])
@@ -93,12 +92,12 @@ def _trunk_of(recipe: Recipe, data: Data) -> Trunk | None:
 
 def _same_each_time(recipe: Recipe) -> bool:
     """Whether every seed builds the same frozen weights, as a pretrained model's loader does."""
-    if isinstance(recipe.source, nn.Module) and not recipe.module_arguments:
-        return True
-    frozen = (
-        [x for x in recipe.build(seed).parameters() if not x.requires_grad] for seed in (0, 1)
-    )
-    return all(map(torch.equal, *frozen))
+    frozen = (_frozen(recipe.build(seed)) for seed in (0, 1))
+    return recipe.from_instance or all(map(torch.equal, *frozen))
+
+
+def _frozen(module: nn.Module) -> list[nn.Parameter]:
+    return [each for each in module.parameters() if not each.requires_grad]
 
 
 def _fits(trunk: Trunk) -> bool:
@@ -107,9 +106,9 @@ def _fits(trunk: Trunk) -> bool:
 
 
 def _of_tail(recipe: Recipe, trunk: Trunk, data: Data) -> Recipe:
-    source, is_module = recipe.source, isinstance(recipe.source, nn.Module)
-    if is_module and not recipe.module_arguments:
+    source: Tail | TailSource
+    if recipe.from_instance:
         source = duplicate(Tail(trunk.network.module, trunk.chain))
     else:
-        source = TailSource(type(source) if is_module else source, trunk.chain)
+        source = TailSource(recipe.maker, trunk.chain)
     return replace(recipe, source=source, example=data.X[:2].copy())

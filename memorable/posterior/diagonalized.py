@@ -6,14 +6,14 @@ so that ``H = U' U + delta I`` where ``U`` stacks the Jacobians taken along the 
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from memorable.memory import chunks
 from memorable.posterior.base import Posterior
-from memorable.posterior.jacobians import Blocks, cross, joined, merged
+from memorable.posterior.jacobians import Block, Blocks, cross, joined, merged
 from memorable.rows import Rows
 
 
@@ -28,10 +28,18 @@ class Diagonalized(Posterior):
     def scales(self) -> list[Tensor]:
         """The diagonal, one ``(O, I)`` or 0-d tensor for each block."""
 
-    def variance(self, X: Rows) -> Tensor:
+    def pieces(self, X: Rows, directions: Tensor | None) -> Iterator[Sequence[Iterable[Block]]]:
+        """``coordinates``, with each block in runs of rows. Override where a whole one is large."""
+        return ([[block] for block in blocks] for blocks in self.coordinates(X, directions))
+
+    def variance(self, X: Rows, directions: Tensor | None = None) -> Tensor:
+        """In ``directions`` ``(m, K, C)``, if they are given."""
         scales, parts = self.scales(), []
-        for blocks in self.coordinates(X):
-            grams = [block.gram(scale) for block, scale in zip(blocks, scales, strict=True)]
+        for chunk in self.pieces(X, directions):
+            grams = [
+                joined([piece.gram(scale) for piece in pieces])
+                for pieces, scale in zip(chunk, scales, strict=True)
+            ]
             total = torch.stack(grams).sum(0).double()
             parts.append((total + total.mT) / 2)
         return torch.cat(parts)

@@ -177,17 +177,8 @@ class Kronecker(Diagonalized):
     def scales(self) -> list[Tensor]:
         return self.inverse
 
-    def variance(self, X: Rows, directions: Tensor | None = None) -> Tensor:
-        """In ``directions`` ``(m, K, C)``, if they are given."""
-        parts = []
-        for chunk in self.jacobians.factors(X, directions):
-            grams = [
-                joined([piece.gram(scale) for piece in pieces])
-                for pieces, scale in zip(_pieces(chunk, self.bases), self.inverse, strict=True)
-            ]
-            total = torch.stack(grams).sum(0).double()
-            parts.append((total + total.mT) / 2)
-        return torch.cat(parts)
+    def pieces(self, X: Rows, directions: Tensor | None) -> Iterator[list[Iterator[Block]]]:
+        return (_pieces(chunk, self.bases) for chunk in self.jacobians.factors(X, directions))
 
     def cross(self, X: Rows, left: Tensor | None, Z: Rows, right: Tensor | None) -> Tensor:
         first = next(self.jacobians.layers(X[:1], None if left is None else left[:1]))

@@ -17,15 +17,12 @@ from memorable.fit import NotStackableError
 
 def can_guide(estimator: Any) -> bool:
     """Whether a formula is known for the model at the end, and every row reaches it."""
-    steps, model = take_apart(estimator) if _keeps_a_model(estimator) else ([], None)
-    known = model is not None and (has_loo_formula(model) or kinds.kind_of(model) is TREES)
+    try:
+        steps, model = take_apart(estimator)
+    except ValueError:  # a search without refit
+        return False
+    known = has_loo_formula(model) or kinds.kind_of(model) is TREES
     return can_freeze(estimator) or (known and not any(map(is_sampler, steps)))
-
-
-def _keeps_a_model(estimator: Any) -> bool:
-    with suppress(ValueError):  # a search without refit
-        return bool(take_apart(estimator))
-    return False
 
 
 def choose_learner(task: Task, device: torch.device, *, freeze: bool, joblib: bool) -> Learner:

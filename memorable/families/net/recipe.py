@@ -24,25 +24,6 @@ from memorable.modules import duplicate
 Centre: TypeAlias = dict[str, Tensor]
 
 
-def _construct(source: Any, arguments: dict[str, Any], seed: int) -> nn.Module:
-    """A new module on the CPU: from a plan, a copy of an instance, or from a class."""
-    if isinstance(source, MLP):
-        return source.build(generator(seed, WEIGHTS))
-    if isinstance(source, nn.Module) and not arguments:
-        return duplicate(source).to(CPU)
-    make = type(source) if isinstance(source, nn.Module) else source  # as skorch does
-    try:
-        with Stream(seed, WEIGHTS), CPU:
-            module = make(**duplicate(arguments))
-    except TypeError as error:
-        raise ValueError(
-            f"The module cannot be built from its module__ parameters {arguments}: {error}"
-        ) from error
-    if not isinstance(module, nn.Module):
-        raise ValueError(f"module must give a torch.nn.Module; got {type(module).__name__}.")
-    return duplicate(module).to(CPU)  # a function may hand out the same layers again
-
-
 @stored("net.recipe")
 @dataclass(frozen=True)
 class Recipe:
@@ -79,6 +60,16 @@ class Recipe:
         """``n_epochs`` sets how the learning rate falls, even if training stops sooner."""
         return self.stop_after or self.n_epochs
 
+    @property
+    def from_instance(self) -> bool:
+        """Whether every run starts from the weights of the module that the user gave."""
+        return isinstance(self.source, nn.Module) and not self.module_arguments
+
+    @property
+    def maker(self) -> Any:
+        """What builds any other module. As in skorch, an instance with arguments is built anew."""
+        return type(self.source) if isinstance(self.source, nn.Module) else self.source
+
     def prior_centre(self, seed: int) -> Centre | None:
         """What the prior pulls the weights towards, unless that is 0."""
         if not self.from_start:
@@ -87,7 +78,7 @@ class Recipe:
 
     def build(self, seed: int) -> nn.Module:
         """The module as it is before training."""
-        module = _construct(self.source, self.module_arguments, seed)
+        module = self._construct(seed)
         if any(nn.parameter.is_lazy(each) for each in module.parameters()):
             with Stream(seed, SIZES), torch.no_grad():  # lazy layers take their sizes from a batch
                 for dtype in (own_dtype(module), torch.int64):
@@ -95,6 +86,22 @@ class Recipe:
                         call(module.eval(), as_inputs(self.example, dtype, CPU))
                         break
         return module
+
+    def _construct(self, seed: int) -> nn.Module:
+        if isinstance(self.source, MLP):
+            return self.source.build(generator(seed, WEIGHTS))
+        module, arguments = self.source, self.module_arguments
+        if not self.from_instance:
+            try:
+                with Stream(seed, WEIGHTS), CPU:
+                    module = self.maker(**duplicate(arguments))
+            except TypeError as error:
+                raise ValueError(
+                    f"The module cannot be built from its module__ parameters {arguments}: {error}"
+                ) from error
+        if not isinstance(module, nn.Module):
+            raise ValueError(f"module must give a torch.nn.Module; got {type(module).__name__}.")
+        return duplicate(module).to(CPU)  # even a function may hand out the same layers again
 
     def starting_from(self, network: Network) -> "Recipe":
         """The same training, carried on from the weights of ``network``."""
