@@ -8,15 +8,27 @@ import ast
 import json
 import pickle
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from common import load_california, load_mnist, peak_memory, run, timed
-from sklearn.base import clone
+from bench_applications import fixed_gp
+from common import (
+    load_adult,
+    load_california,
+    load_cifar_features,
+    load_mnist,
+    peak_memory,
+    run,
+    timed,
+)
+from sklearn.base import clone, is_classifier
 from sklearn.datasets import make_classification, make_friedman1
+from sklearn.decomposition import PCA
+from sklearn.metrics import log_loss, root_mean_squared_error
 
 from memorable import MemorableGP, MemorableLogistic, MemorableNet, MemorablePast
-from memorable.applications.continual import coverage
+from memorable.applications import coverage
 
 SPLIT = {
     "rows_per_task": 40,
@@ -133,8 +145,7 @@ def california(args):
     if args.validate:
         X, y, X_test, y_test = X[:-3300], y[:-3300], X[-3300:], y[-3300:]
     size, gp = 500, MemorableGP(likelihood="gaussian", device=args.device)
-    frozen = clone(gp).fit(X[:size], y[:size]).frozen_params()
-    fixed = clone(gp).set_params(**frozen | {"inducing_points": None})
+    fixed = fixed_gp(X, y).set_params(device=args.device)
     order = np.argsort(X[:, 0], kind="stable")  # the first column is the longitude
     X, y = X[order], y[order]
 
@@ -159,6 +170,7 @@ def california(args):
 
     measures = {
         "leverage": from_memory,
+        "coverage": lambda seed: from_memory(seed, criterion="coverage"),
         "random": lambda seed: from_memory(seed, criterion="random"),
         "weighted labels": lambda seed: from_memory(seed, "y"),
         "reservoir": reservoir,
@@ -169,6 +181,39 @@ def california(args):
     }
     for name, measure in measures.items():
         report(args, name, {"california": name}, measure)
+
+
+def small_streams(args):
+    """RMSE or log-loss from a memory of 50 rows alone, after 5,000 rows in 20 batches."""
+    california = load_california(args.data)
+    X, y, X_test, y_test = load_cifar_features(args.data)
+    pca = PCA(32, random_state=0).fit(X)
+    problems = {
+        "California, GP": (fixed_gp(*california[:2]), california),
+        "Adult": (MemorableLogistic(), load_adult(args.data)),
+        "CIFAR-10": (MemorableLogistic(0.01), (pca.transform(X), y, pca.transform(X_test), y_test)),
+    }
+    for name, (model, data) in problems.items():
+        for criterion in ("coverage", "leverage", "random", "all rows"):
+            measure = partial(small_stream, model.set_params(device=args.device), data, criterion)
+            report(args, f"{name}, {criterion}", {"small stream": (name, criterion)}, measure)
+
+
+def small_stream(model, data, criterion, seed):
+    """The rows come sorted by their first column. A last batch of one row leaves the memory."""
+    X, y, X_test, y_test = data
+    rows = np.random.default_rng(seed).choice(len(y), 5000, replace=False)
+    rows = rows[np.argsort(X[rows, 0], kind="stable")]
+    if criterion == "all rows":
+        past = clone(model).fit(X[rows], y[rows])
+    else:
+        past = MemorablePast(model, memory_size=50, criterion=criterion, random_state=seed)
+        classes = np.unique(y) if is_classifier(model) else None
+        for batch in [*np.array_split(rows[:-1], 19), rows[-1:]]:
+            past.partial_fit(X[batch], y[batch], classes=classes)
+    if is_classifier(model):
+        return log_loss(y_test, past.predict_proba(X_test))
+    return root_mean_squared_error(y_test, past.predict(X_test))
 
 
 def cost(args):
@@ -204,4 +249,4 @@ def add_arguments(parser):
 
 
 if __name__ == "__main__":
-    run([split, permuted, california, cost], __doc__, add_arguments)
+    run([split, permuted, california, small_streams, cost], __doc__, add_arguments)

@@ -9,20 +9,18 @@ import numpy as np
 from sklearn.base import MetaEstimatorMixin, clone, is_classifier
 from sklearn.utils import _safe_indexing, check_random_state, get_tags, indexable
 
-from memorable.applications.draws import capped_chances, systematic_draw
+from memorable.applications import coverage
+from memorable.applications.draws import blend, capped_chances, quotas, systematic_draw
 from memorable.devices import Array
 from memorable.estimators.base import MemorableModel
 from memorable.estimators.clones import fit_clone
 from memorable.estimators.pipelines import is_sampler
 from memorable.estimators.state import VersionedEstimator, all_or_nothing, forget_fit
-from memorable.estimators.unwrap import Subject, final_model, is_fitted, unwrap
+from memorable.estimators.unwrap import Subject, final_model, is_fitted, require_formula, unwrap
 from memorable.fit import CRITERIA
 from memorable.ranking import top_rows
 from memorable.samples import with_targets
 from memorable.validation import check_flag, check_number, check_option, check_sample_weight
-
-# This share of a weighted draw ignores the scores, which bounds the weight that a row can get.
-_UNIFORM_SHARE = 0.2
 
 
 class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[misc]
@@ -41,8 +39,10 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         :class:`~sklearn.frozen.FrozenEstimator`.
     k : int or float, default=0.5
         How many rows to select, or what share of them. Rows of weight 0 are never selected.
-    criterion : {"residual", "leverage", "lambda", "loo_loss"}, default="leverage"
-        As in ``memorability``. A row whose score is undefined counts as the most memorable.
+    criterion : {"residual", "leverage", "lambda", "loo_loss", "coverage"}, default="leverage"
+        A score, as in ``memorability``; a row whose score is undefined counts as the most
+        memorable. Or ``"coverage"``, which selects a varied set of typical rows, and is the best
+        for keeping very few. It needs a model that has leverage, and ``selection="top"``.
     action : {"keep", "drop"}, default="keep"
         What to do with the selected rows. To keep the least memorable, drop the others.
     selection : {"top", "weighted"}, default="top"
@@ -52,7 +52,7 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
     per_class : bool, default=False
         Select ``k`` rows, or that share, from each class.
     random_state : int, RandomState or None, default=None
-        Decides a weighted draw.
+        Decides a weighted draw, and which rows coverage compares when there are many.
 
     Attributes
     ----------
@@ -62,7 +62,7 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         Their sample weights. If they were drawn to be kept, each is divided by its chance, so that
         any weighted sum over them is unbiased for the sum over all rows.
     scores_ : ndarray of shape (n_rows,)
-        The memorability of every row.
+        The memorability of every row. For coverage, it is 1 if the row is selected, and else 0.
     estimator_ : estimator
         The model that was fitted on all rows.
     n_features_in_ : int
@@ -134,7 +134,10 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         for name in ("n_features_in_", "feature_names_in_"):
             if hasattr(fitted, name):
                 setattr(self, name, getattr(fitted, name))
-        self.scores_ = subject.model.memorability(self.criterion)
+        if self.criterion == "coverage":
+            self.scores_ = self._cover(subject, generator)
+        else:
+            self.scores_ = subject.model.memorability(self.criterion)
         chance, selected = self._select(subject, self.scores_, generator)
         kept = np.flatnonzero(selected if self.action == "keep" else ~selected)
         self._check_kept(subject, kept)
@@ -183,20 +186,41 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
             check_number("k", self.k, at_least=int(self.action == "keep"), integer=True)
         else:
             check_number("k, as a share,", self.k, at_least=0, at_most=1)
-        check_option("criterion", self.criterion, CRITERIA)
+        check_option("criterion", self.criterion, (*CRITERIA, "coverage"))
         check_option("action", self.action, ("keep", "drop"))
         check_option("selection", self.selection, ("top", "weighted"))
         check_flag("per_class", self.per_class)
         if self.per_class and not is_classifier(model):
             raise ValueError("per_class=True needs a classifier.")
+        if self.criterion == "coverage":
+            require_formula(model, scores=True)
+            if self.selection != "top":
+                raise ValueError("criterion='coverage' draws nothing, so leave selection='top'.")
+
+    def _count(self, n_rows: int) -> int:
+        """How many of so many rows are selected."""
+        k = int(self.k) if isinstance(self.k, Integral) else round(self.k * n_rows)
+        return min(max(k, int(self.action == "keep" and self.k > 0)), n_rows)
+
+    def _cover(self, subject: Subject, generator: Any) -> Array:
+        """1 for each row that coverage selects. The classes keep their shares, if they can."""
+        fit, rows = subject.fit, subject.present
+        codes = np.zeros(len(rows), np.intp) if fit.data.codes is None else fit.data.codes[rows]
+        if self.per_class:
+            quota = np.array([self._count(size) for size in np.bincount(codes)])
+        else:
+            quota = quotas(codes, self._count(len(rows)), even=False)
+        counts = (fit.weight * fit.curvature_trace**coverage.POWER)[rows]
+        appeal = coverage.agreement(fit)[rows]
+        picked, _ = coverage.covering_rows(fit, rows, codes, counts, quota, generator, appeal)
+        return np.isin(np.arange(len(fit.weight)), rows[picked]).astype(float)
 
     def _select(self, subject: Subject, scores: Array, generator: Any) -> tuple[Array, Array]:
         """Each row's chance of being selected, and whether it was."""
         scores = np.nan_to_num(scores, nan=np.nextafter(np.nanmax(scores, initial=0), np.inf))
         chance, selected = np.zeros(len(scores)), np.zeros(len(scores), dtype=bool)
         for rows in subject.classes() if self.per_class else [subject.present]:
-            k = int(self.k) if isinstance(self.k, Integral) else round(self.k * len(rows))
-            k = min(max(k, int(self.action == "keep" and self.k > 0)), len(rows))
+            k = self._count(len(rows))
             if self.selection == "top" or k in (0, len(rows)):
                 chosen = rows[top_rows(scores[rows], k)]
                 chance[chosen] = 1
@@ -245,6 +269,4 @@ def _frozen_weights(subject: Subject, given: Array | None) -> Array:
 
 def _chances(scores: Array, k: int) -> Array:
     """Chances that sum to ``k``, in proportion to the smoothed scores but never over 1."""
-    scores = scores.clip(min=0)
-    size = _UNIFORM_SHARE + (1 - _UNIFORM_SHARE) * scores / (scores.mean() or 1)
-    return capped_chances(size, k)
+    return capped_chances(blend(scores.clip(min=0), np.ones(len(scores))), k)

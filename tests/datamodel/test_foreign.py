@@ -121,11 +121,11 @@ def test_a_skorch_net_is_guided(split):
         callbacks="disable",
         **split,
     )
-    data = classification()
+    data = classification(n_candidates=90)
     data |= {name: data[name].astype(np.float32) for name in ("X", "X_query")}
-    model = fitted(net.set_params(optimizer__weight_decay=0.02), data, n_subsets=4, n_validation=0)
+    model = fitted(net.set_params(optimizer__weight_decay=0.02), data, n_subsets=4, n_validation=16)
     assert (model.weight_estimator_, model.engine_) == ("guided", "joblib")
-    assert model.weights_.std() > 0
+    assert min(model.prior_lds_, model.lds_) > 0.6
 
 
 @pytest.mark.parametrize(

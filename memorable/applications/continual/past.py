@@ -32,10 +32,10 @@ from memorable.likelihoods import categorical
 class MemorablePast(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[misc]
     """Learn one batch at a time, and keep a fixed number of memorable rows in place of the past.
 
-    With **task boundaries**, each call to ``partial_fit`` is a task. A network keeps each task's
-    rows of highest lambda, and holds its function on them while it learns the next ones.
-    In a **stream**, any family is fitted on the memory and the batch, which are then thinned by
-    leverage. Read more in the :doc:`guide </guide/continual>`.
+    With **task boundaries**, each call to ``partial_fit`` is a task. A network keeps some rows of
+    each task, and holds its function on them while it learns the next ones. In a **stream**, any
+    family is fitted on the memory and the batch, and a part of those rows is kept.
+    Read more in the :doc:`guide </guide/continual>`.
 
     Parameters
     ----------
@@ -45,9 +45,9 @@ class MemorablePast(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mis
         The number of rows kept, in all. Tasks share it evenly, and so do the classes of a task.
         It may be changed between calls, and may be 0 with task boundaries.
     criterion : {"lambda", "coverage", "leverage", "random"}, default="lambda"
-        What makes a row worth keeping. ``"coverage"`` picks rows that stand for their whole task,
-        and is much the best for a small memory. Leverage takes the place of it and of lambda in a
-        stream, and of lambda under a Gaussian likelihood. ``"random"`` is a baseline.
+        What makes a row worth keeping. ``"coverage"`` picks rows that stand for all the others,
+        and is the best for a small memory. Leverage takes the place of lambda in a stream, and
+        under a Gaussian likelihood. ``"random"`` is a baseline.
     boundaries : "auto" or bool, default="auto"
         Whether each call is a task, which needs a ``MemorableNet``. ``"auto"`` is true for one.
     multi_head : bool, default=False
@@ -75,7 +75,7 @@ class MemorablePast(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mis
         - ``X``, ``y``: the row and its label or target, as they were given.
         - ``position``: its place among all the rows seen.
         - ``batch``: the call that brought it, from 0.
-        - ``weight``: its sample weight; in a stream, divided by its chance of having been kept.
+        - ``weight``: its sample weight; in a stream, the weight of all the rows it stands for.
         - ``target``: what it holds the model to. For tasks, the latent just after its task. In a
           stream, a target or class probabilities that make up for the rows that were dropped.
     module_ : torch.nn.Module

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from memorable.codec import stored
 from memorable.devices import Array
 from memorable.rows import Matrix, join_rows
@@ -28,6 +30,11 @@ class Records:
 
     def __len__(self) -> int:
         return len(self.y)
+
+    @property
+    def codes(self) -> Array:
+        """Each row's class. A regressor's rows are all in class 0."""
+        return self.y if self.y.ndim == 1 else np.zeros(len(self), dtype=np.intp)
 
     def take(self, rows: Array) -> "Records":
         """A copy of the rows at these positions."""

@@ -88,9 +88,7 @@ def has_boundaries(past: Any) -> bool:
 
 
 def criterion_used(past: Any) -> str:
-    """Leverage stands in for lambda and coverage in a stream, and for a constant lambda."""
-    if past.criterion == "coverage" and not has_boundaries(past):
-        return "leverage"
+    """Leverage stands in for lambda in a stream, and for a constant lambda."""
     ranks = has_boundaries(past) and likelihood_name(past.estimator) != "gaussian"
     return "leverage" if past.criterion == "lambda" and not ranks else str(past.criterion)
 

@@ -1,4 +1,4 @@
-"""Any family on a stream: fit on the memory and the batch, then thin them by leverage."""
+"""Any family on a stream: fit on the memory and the batch, then keep a part of those rows."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from memorable.applications.continual.handover import hand_over
 from memorable.applications.continual.records import Records
-from memorable.applications.continual.selection import draw
 from memorable.applications.continual.settings import Settings, is_network
+from memorable.applications.coverage import covering_rows
+from memorable.applications.draws import blend, draw, quotas
 from memorable.codec import stored
 from memorable.devices import CPU, Array, to_tensor
 from memorable.estimators.staged import Batch, fit_apart
@@ -36,13 +37,11 @@ class Stream:
     def learn(past: "Stream | None", batch: Records, settings: Settings) -> "Stream":
         """The state after one more batch."""
         pool = batch if past is None else past.memory.then(batch)
-        model, scores = None, pool.weight
+        model = None
         copies = Copies.of(pool.target, pool.weight, settings)
         if copies.can_be_fitted:
             model = _fit(pool, copies, None if past is None else past.model, settings)
-            if settings.criterion == "leverage":
-                scores = np.bincount(copies.row, model.leverage_, len(pool))
-        kept, chance = draw(scores, pool.weight, settings.memory_size, settings.rng)
+        kept, chance = _keep(model, pool, copies, settings)
         memory = dataclasses.replace(pool.take(kept), weight=pool.weight[kept] / chance)
         if model is not None and len(kept) < len(pool):
             target = hand_over(unwrap(model).fit, copies.row, pool, kept, chance)
@@ -98,6 +97,21 @@ class Copies:
     def batch(self, X: Matrix) -> Batch:
         """What an estimator is fitted on. Its classes are then positions."""
         return X[self.row], self.y, self.weight
+
+
+def _keep(model: Any, pool: Records, copies: Copies, settings: Settings) -> tuple[Array, Array]:
+    """The sorted positions of the rows that stay, and what each one's weight is divided by."""
+    size, rng = settings.memory_size, settings.rng
+    if model is None or settings.criterion == "random" or size >= len(pool):
+        return draw(pool.weight, pool.weight, size, rng)
+    leverage = np.bincount(copies.row, model.leverage_, len(pool))
+    if settings.criterion == "leverage":
+        return draw(leverage, pool.weight, size, rng)
+    # A kept row takes over the leverage of the rows that are most like it.
+    share, quota = blend(leverage, pool.weight), quotas(pool.codes, size, even=True)
+    rows = np.searchsorted(copies.row, np.arange(len(pool)))
+    kept, stands_for = covering_rows(unwrap(model).fit, rows, pool.codes, share, quota, rng)
+    return kept, share[kept] / stands_for
 
 
 def _fit(pool: Records, copies: Copies, last: Any, settings: Settings) -> Any:

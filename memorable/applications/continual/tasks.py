@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memorable.applications.continual import coverage
+from memorable.applications import coverage
 from memorable.applications.continual.penalty import (
     FunctionTerm,
     WeightTerm,
@@ -17,8 +17,8 @@ from memorable.applications.continual.penalty import (
     restricted,
 )
 from memorable.applications.continual.records import Records
-from memorable.applications.continual.selection import draw, in_turns
 from memorable.applications.continual.settings import Settings
+from memorable.applications.draws import draw, in_turns
 from memorable.codec import stored
 from memorable.devices import CPU, Array, move, surviving_device, to_numpy, to_tensor
 from memorable.estimators.net_params import with_noise, write_recipe
@@ -192,12 +192,10 @@ class _TaskFit:
         counts = task.weight * self._lambda**coverage.POWER
         rows, chance = draw(counts, task.weight, coverage.POOL_ROWS, rng)
         latent = restricted(self.latent[to_tensor(rows, device, None)], self._head)
-        along, groups = torch.ones_like(latent), np.zeros(len(rows))
-        if self._likelihood.classifies:
-            along = self._likelihood.margin_gradient(latent, to_tensor(task.target[rows], device))
-            groups = task.y[rows]
+        groups = task.codes[rows]
+        along = coverage.directions(self._likelihood, latent, groups)
         if count := min(room, len(rows), coverage.MOST_PICKS):
-            kernel = coverage.margin_kernel(posterior, task.X[rows], along)
+            kernel = coverage.factored_kernel(posterior, task.X[rows], along)
             picks = coverage.cover(kernel, counts[rows] / chance, groups, count)
             scores[rows[picks]] = 1 + np.arange(count, 0, -1)
         return scores

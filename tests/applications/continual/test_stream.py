@@ -6,7 +6,7 @@ from sklearn.linear_model import Ridge
 
 from memorable import MemorableGP, MemorableLogistic, MemorablePast, MemorableRidge
 from memorable.applications.continual import handover
-from memorable.applications.continual.selection import draw
+from memorable.applications.draws import draw
 from tests.applications.continual.cases import feed, fixed_gp, output, rows, small_net
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from memorable import MemorableNet, MemorablePast
 from memorable.applications.continual import penalty, tasks
-from memorable.applications.continual.selection import in_turns
+from memorable.applications.draws import in_turns
 from tests.applications.continual.cases import blobs, rows, small_net
 
 

@@ -13,7 +13,16 @@ from memorable.estimators import net_setup
 from memorable.families.net import laplace
 from memorable.likelihoods import Softmax, directions
 from tests.datamodel.helpers import fitted, relative_error
-from tests.models.net.nets import assert_close, cnn, quick, rows, seeded, unfinished
+from tests.models.net.nets import (
+    assert_close,
+    autograd_jacobian,
+    cnn,
+    dense_oracle,
+    quick,
+    rows,
+    seeded,
+    unfinished,
+)
 
 pytestmark = unfinished
 X, y = rows(40, (2, 4, 4))
@@ -124,6 +133,21 @@ def test_a_few_directions_give_nearly_what_all_the_classes_do(costly, monkeypatc
         ),
     ):
         assert spearmanr(ask(few), ask(every))[0] > 0.95
+
+
+def test_a_few_directions_are_near_the_dense_formulas_for_a_diagonal_hessian():
+    X, y = blobs(200, 40)
+    model = quick(hessian="diag", max_epochs=300).fit(X, y)
+    assert model._fit.scores.narrow
+    oracle, queries = dense_oracle(model, X, y), X[:5] + 0.1
+    jacobian, curvature = oracle.jacobian, oracle.curvature
+    solved = jacobian / (np.einsum("ncp,ncp->p", jacobian, curvature @ jacobian) + 1)
+    pulls = np.einsum("nc,ncp->np", oracle.residual, solved)
+    effects = np.einsum("mcp,np->mnc", autograd_jacobian(model, queries)[1], pulls)
+    x = np.linalg.eigvals(curvature @ solved @ jacobian.transpose(0, 2, 1)).real
+    assert_close(model.lambda_, np.einsum("ncc->n", curvature))
+    assert relative_error(model.influence(queries, output="latent"), effects) < 0.05
+    assert relative_error(model.leverage_, (x / (1 + x)).sum(1)) < 0.2
 
 
 @pytest.mark.filterwarnings("ignore:Over 1% of the subsets")
