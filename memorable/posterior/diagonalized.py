@@ -32,8 +32,11 @@ class Diagonalized(Posterior):
         """``coordinates``, with each block in runs of rows. Override where a whole one is large."""
         return ([[block] for block in blocks] for blocks in self.coordinates(X, directions))
 
-    def variance(self, X: Rows, directions: Tensor | None = None) -> Tensor:
-        """In ``directions`` ``(m, K, C)``, if they are given."""
+    def variance(self, X: Rows) -> Tensor:
+        return self.variance_along(X, None)
+
+    def variance_along(self, X: Rows, directions: Tensor | None) -> Tensor:
+        """``variance`` in ``directions`` ``(m, K, C)``, if they are given."""
         scales, parts = self.scales(), []
         for chunk in self.pieces(X, directions):
             grams = [

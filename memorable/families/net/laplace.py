@@ -215,7 +215,7 @@ class Laplace:
                 self._latent,
                 self._residual,
                 curvature,
-                posterior.variance(self._X, self._basis),
+                posterior.variance_along(self._X, self._basis),
             )
             trace = self._likelihood.curvature_diagonal(self._latent).sum(1)
             return NarrowLinearization(posterior, *parts, basis=self._basis, trace=trace)
