@@ -25,7 +25,6 @@ from memorable.posterior.formulas import variance_without
 # Each change is made at most this often, and is kept if it gains this many standard errors.
 _MOST_REPEATS, _CLEAR = 3, 1.0
 _TOL, _MAX_ITER = 0.05, 50
-_FEW_ROWS, _COLD_TOL, _COLD_ITER = 300, 1e-4, 100
 
 
 @dataclass(frozen=True)
@@ -41,18 +40,6 @@ class _Trial:
 
 def corrected(learned: Start, sample: Sample, inducing: int | Tensor, sites: Sites) -> NamedKernel:
     """The learned kernel, after each change that clearly lowers the leave-one-out loss."""
-    assert isinstance(learned.kernel, NamedKernel)
-    kernel = _best(learned, sample, inducing, sites)
-    if len(sample.X) > _FEW_ROWS or kernel is learned.kernel:
-        return kernel
-    # The trials start from each other. The real fit starts cold, and with few rows it can stall.
-    cold = Sites.guess(learned.likelihood, sample.target, sample.prior_mean)
-    objective = _objective(kernel, learned.likelihood, sample, inducing)
-    distance = solve(objective, sample.weight[None], cold, _COLD_TOL, _COLD_ITER)[1]
-    return kernel if distance <= _COLD_TOL else learned.kernel
-
-
-def _best(learned: Start, sample: Sample, inducing: int | Tensor, sites: Sites) -> NamedKernel:
     assert isinstance(learned.kernel, NamedKernel)
 
     def attempt(kernel: NamedKernel, sites: Sites) -> _Trial:
@@ -104,14 +91,6 @@ def _by_range(kernel: NamedKernel, sample: Sample) -> NamedKernel:
     return replace(kernel, length_scale=scales)
 
 
-def _objective(
-    kernel: NamedKernel, likelihood: Likelihood, sample: Sample, inducing: int | Tensor
-) -> Objective:
-    points, most = (sample.X, inducing) if isinstance(inducing, int) else (inducing, len(inducing))
-    phi, remainder = pivoted_cholesky(kernel, points, most)[1].project(sample.X)
-    return Objective(likelihood, phi, remainder, sample.target, sample.prior_mean)
-
-
 def _try(
     kernel: NamedKernel,
     likelihood: Likelihood,
@@ -119,12 +98,14 @@ def _try(
     inducing: int | Tensor,
     sites: Sites,
 ) -> _Trial:
-    objective = _objective(kernel, likelihood, sample, inducing)
+    points, most = (sample.X, inducing) if isinstance(inducing, int) else (inducing, len(inducing))
+    phi, remainder = pivoted_cholesky(kernel, points, most)[1].project(sample.X)
+    objective = Objective(likelihood, phi, remainder, sample.target, sample.prior_mean)
     state = solve(objective, sample.weight[None], sites, _TOL, _MAX_ITER)[0]
     own, held = state.covariance.variance[0], sample.weight * state.covariance.precision[0]
     variance = variance_without(own[..., None, None], held[..., None, None])[..., 0, 0]
     latent = state.mean[0] + sample.prior_mean - variance * sample.weight * state.residual[0]
-    averaged = likelihood.predictive_latent(latent.T, (variance + objective.remainder).T)
+    averaged = likelihood.predictive_latent(latent.T, (variance + remainder).T)
     losses = likelihood.loss(averaged, sample.target)
     return _Trial(kernel, losses, state.sites(), int(far_rows(objective, state).sum()))
 

@@ -17,6 +17,9 @@ MEMORY = 8
 _SLACK = 1e-4
 # The most relative error that rounding may ever leave in a variance.
 _ROUGH = 0.02
+# Only the failure of a plain step takes the damping below the first. Below the second, a model
+# stops looking ahead.
+_LEAST_FOR_EXTRAPOLATION, _CAREFUL_BELOW = 0.25, 0.1
 
 T = TypeVar("T")
 
@@ -45,9 +48,9 @@ def solve(
     state = first_state(objective, factor, weight, sites, coef)
     if quadratic:
         return objective.polish(state), torch.zeros_like(state.elbo), 1
-    history = History(torch.ones_like(state.elbo))
+    history = History.start(state)
     for iteration in tqdm(range(1, max_iter + 1), desc="Fitting", delay=10, leave=False):
-        step, distance, gain = _full_step(objective, state)
+        step, distance, gain = _full_step(objective, state, history.careful)
         close = (distance <= tol) | (gain < least_gain)
         if close | ~state.elbo.isfinite() or iteration == max_iter:
             break
@@ -75,11 +78,13 @@ def allowed_error(distance: float, tol: float) -> float:
     return min(_ROUGH, max(distance / 10, tol / 2))
 
 
-def _full_step(objective: Objective, state: State) -> tuple[Tensor, Tensor, Tensor]:
+def _full_step(
+    objective: Objective, state: State, careful: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """The undamped step of ``coef`` and the sites, side by side; its length; and its gain."""
     weight, covariance = state.weight, state.covariance
     of_coef = objective.newton_step(state, 0.03)
-    ahead, sound, wanted = look_ahead(objective, state, of_coef)
+    ahead, sound, wanted = look_ahead(objective, state, of_coef, careful)
     of_sites, moved = wanted - covariance.precision, (ahead.mean - state.mean).abs().amax((1, 2))
     lengths = torch.stack([moved, site_change(weight, covariance, wanted), covariance.error])
     gain = (_metric(state, of_sites)[..., of_coef.shape[2] :] * of_sites).square().sum((1, 2)) / 2
@@ -87,12 +92,15 @@ def _full_step(objective: Objective, state: State) -> tuple[Tensor, Tensor, Tens
     return torch.cat([of_coef, of_sites], 2), lengths.amax(0), gain
 
 
-def look_ahead(objective: Objective, state: State, of_coef: Tensor) -> tuple[State, Tensor, Tensor]:
+def look_ahead(
+    objective: Objective, state: State, of_coef: Tensor, careful: Tensor
+) -> tuple[State, Tensor, Tensor]:
     """The state after this step of the mean, whether it is no worse, and the sites to aim at."""
-    # Aiming at the curvature under the new mean saves a third of the iterations.
+    # Aiming at the curvature under the new mean saves a third of the iterations. But only a step
+    # towards the present curvature is sure to go uphill when it is short.
     ahead = objective.state(state.weight, state.covariance, state.coef + of_coef)
     sound = _no_worse(ahead, state)
-    return ahead, sound, torch.where(sound[:, None, None], ahead.wanted, state.wanted)
+    return ahead, sound, torch.where((sound & ~careful)[:, None, None], ahead.wanted, state.wanted)
 
 
 def _no_worse(new: State, old: State) -> Tensor:
@@ -115,9 +123,16 @@ class History:
 
     #: The share of a full step that each model takes, ``(k,)``.
     damping: Tensor
+    #: The models that have needed very short steps, ``(k,)``.
+    careful: Tensor
     points: list[Tensor] = dataclasses.field(default_factory=list)
     steps: list[Tensor] = dataclasses.field(default_factory=list)
     last: tuple[Tensor, Tensor] | None = None
+
+    @staticmethod
+    def start(state: State) -> "History":
+        """With full steps, and nothing to extrapolate from."""
+        return History(torch.ones_like(state.elbo), torch.zeros_like(state.elbo, dtype=torch.bool))
 
     def propose(self, state: State, step: Tensor) -> tuple[Tensor, Tensor]:
         """The next ``coef`` and sites to try, given the full step of both."""
@@ -129,7 +144,12 @@ class History:
     def judge(self, trial: State, state: State) -> State:
         """``trial`` where it is no worse. Other models stay, and restart with shorter steps."""
         better = _no_worse(trial, state)
-        self.damping = torch.where(better, (1.25 * self.damping).clamp(max=1), self.damping / 2)
+        shorter = self.damping / 2
+        if self.steps:  # a failed extrapolation says little about the length of a plain step
+            floor = self.steps[-1].any(1) * self.damping.clamp(max=_LEAST_FOR_EXTRAPOLATION)
+            shorter = shorter.maximum(floor)
+        self.damping = torch.where(better, (1.25 * self.damping).clamp(max=1), shorter)
+        self.careful = self.careful | (self.damping < _CAREFUL_BELOW)
         for each in (*self.points, *self.steps):  # their next difference is zero too
             each.masked_fill_(~better[:, None], 0)
 
@@ -152,7 +172,10 @@ class History:
         gram = gram + torch.diag_embed(1e-8 * gram.diagonal(dim1=1, dim2=2) + 1e-200)
         mixture = torch.linalg.solve_ex(gram, scaled @ (step * metric).flatten(1)[..., None])[0]
         back: Tensor = mixture.mT @ (torch.stack(self.points, 1) + damping * steps)
-        return point + damping * step - back.reshape(point.shape)
+        move = damping * step - back.reshape(point.shape)
+        # While the steps grow, as on separable classes, the shortest one lies behind us.
+        forwards = (move * step * metric**2).sum((1, 2), keepdim=True) > 0
+        return point + torch.where(forwards, move, damping * step)
 
 
 def each_tensor(function: Any, first: T, *others: T) -> T:

@@ -57,8 +57,12 @@ def solve_stack(
     objective = replace(objective, dtype=torch.float32 if rough else torch.float64)
     state = first_state(objective, factor, weight, sites, coef)
     index = torch.arange(len(weight), device=weight.device)
-    history, n_cg = History(torch.ones_like(state.elbo)), 2 if size == 1 else 5
-    step, n_iter, finished = _full_step(objective, state, n_cg, None, hasty=True), 1, []
+    history, n_cg = History.start(state), 2 if size == 1 else 5
+    step, n_iter, finished = (
+        _full_step(objective, state, n_cg, None, history.careful, hasty=True),
+        1,
+        [],
+    )
     hasty = True
     while True:
         going = (step.distance > tol) & state.elbo.isfinite() & (n_iter < max_iter)
@@ -74,9 +78,9 @@ def solve_stack(
         objective = replace(objective, present=rows_present(state.weight))
         if hasty and n_iter >= _HASTY_STEPS:
             hasty, objective = False, replace(objective, dtype=torch.float64)
-            history = History(torch.ones_like(state.elbo))
+            history = History.start(state)
             state = objective.state(state.weight, state.covariance, state.coef)
-            step = _full_step(objective, state, n_cg, None, hasty=False)
+            step = _full_step(objective, state, n_cg, None, history.careful, hasty=False)
         news = step.distance.median(), state.covariance.rounding.max(), step.cg_error.max()
         usual, rounding, worst_cg = torch.stack(news).nan_to_num(1e9, 1e9).tolist()
         n_cg = min(_MOST_CG_STEPS, n_cg * (2 if worst_cg > _CG_TRUSTED / 2 else 1))
@@ -95,7 +99,8 @@ def solve_stack(
                 covariance = covariance_of(factor.exact, state.weight, precision, None)
                 near = covariance if rounding * min(1, expected) <= tol / 2 else None
             state = history.judge(objective.state(state.weight, covariance, coef), state)
-            step, n_iter = _full_step(objective, state, n_cg, step, hasty=hasty), n_iter + 1
+            step = _full_step(objective, state, n_cg, step, history.careful, hasty=hasty)
+            n_iter += 1
     merged = each_tensor(lambda *parts: torch.cat(parts), *finished)
     _, state, distance = _select(merged, merged[0].argsort())
     return state, torch.where(state.elbo.isfinite(), distance, torch.inf)
@@ -115,14 +120,20 @@ class _Step:
 
 
 def _full_step(
-    objective: Objective, state: State, n_cg: int, before: _Step | None, *, hasty: bool
+    objective: Objective,
+    state: State,
+    n_cg: int,
+    before: _Step | None,
+    careful: Tensor,
+    *,
+    hasty: bool,
 ) -> _Step:
     of_coef, error = next(islice(objective.newton_steps(state, _CG_ACCURACY), n_cg, None))
     moved, covariance = of_coef @ objective.features.T, state.covariance
     if hasty:
         wanted = state.wanted * _growth(objective, state, moved.mT).mT
     else:
-        wanted = look_ahead(objective, state, of_coef)[2]
+        wanted = look_ahead(objective, state, of_coef, careful)[2]
     length = moved.abs().amax((1, 2)).maximum(site_change(state.weight, covariance, wanted))
     rate = slower = torch.full_like(length, 0.5)
     if before is not None:

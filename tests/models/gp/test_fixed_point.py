@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from sklearn.datasets import load_breast_cancer, load_wine
+from sklearn.datasets import load_breast_cancer, load_wine, make_blobs
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import scale
 
+from memorable import MemorableGP
 from memorable.families.gp import covariance, posterior
 from tests.models.gp.helpers import (
     KINDS,
@@ -163,3 +164,17 @@ def test_stopping_early_warns():
     with pytest.warns(ConvergenceWarning, match="fixed point.*unreliable"):
         gp = fixed_gp("binary", output_scale=100, max_iter=2).fit(*make_data("binary"))
     assert np.isfinite(gp.leverage_).all()
+
+
+@pytest.mark.parametrize(("seed", "variance"), [(2, 100), (3, 1000), (7, 10_000), (14, 100)])
+def test_well_separated_classes_reach_the_fixed_point(seed, variance):
+    X, y = make_blobs(30 + 20 * seed, centers=2 + seed % 4, cluster_std=0.2, random_state=seed)
+    gp = fixed_gp("softmax", length_scale=1.0 + seed % 3, output_scale=variance, max_iter=150)
+    mean = gp.fit(X, y).predict_latent(X)[0]
+    assert_allclose(mean, rbf(gp, X, X) @ gp.residuals_, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", [0, 19, 34])
+def test_the_defaults_converge_on_a_few_tight_clusters(seed):
+    X, y = make_blobs(30, cluster_std=0.1, random_state=seed)
+    assert MemorableGP(max_iter=150).fit(X, y).score(X, y) == 1
