@@ -7,8 +7,8 @@ Damage and pruning
 ~~~~~~~~~~~~~~~~~~
 
 The ``damage`` case: an MLP 784-100-10 on all of MNIST, retrained from scratch for as many steps as 5
-epochs of all the rows. Each figure is the test error in percent, a mean of three runs, when rows are
-ranked by residual / leverage / lambda.
+epochs of all the rows. Each figure is the test error in percent, as a mean of three runs. Where a
+cell has three, the rows were ranked by residual / leverage / lambda.
 
 .. list-table::
    :header-rows: 1
@@ -18,34 +18,67 @@ ranked by residual / leverage / lambda.
      - ``prior_precision=20``
      - ``prior_precision=1``
    * - All
-     - 1.99
-     - 2.04
+     - 2.01
+     - 2.00
    * - Without a random 20%
+     - 2.07
      - 2.08
-     - 2.21
    * - Without the most memorable 20%
-     - 4.39 / 4.44 / 4.28
-     - 3.69 / 3.77 / 3.75
+     - 4.29 / 4.32 / 4.28
+     - 3.67 / 3.79 / 3.77
    * - Without the least memorable 20%
-     - 1.94 / 1.97 / 1.96
-     - 1.99 / 2.03 / 2.04
+     - 1.97 / 2.04 / 2.02
+     - 1.92 / 1.94 / 2.00
    * - Only the most memorable 20%
-     - 1.87 / 1.91 / 1.85
-     - 2.00 / 2.03 / 2.06
+     - 1.82 / 1.85 / 1.83
+     - 2.02 / 2.05 / 2.03
    * - Only a random 20%
+     - 3.39
      - 3.35
-     - 3.29
 
 Removing the most memorable rows gives 2.1 times the error of removing random ones under the stronger
-prior. Under the weaker one it gives 1.67 to 1.71 times, and ``fit`` warns that five epochs leave the
+prior. Under the weaker one it gives 1.8 times, and ``fit`` warns that five epochs leave the
 network far from its optimum.
+
+Keeping a few rows
+~~~~~~~~~~~~~~~~~~
+
+The ``few_rows`` case fits a model on 5,000 random training rows, lets ``MemorableSampler`` keep some, and
+trains the model again on those. The figures are test accuracy, or R² for California housing, as means over
+five seeds. Random rows keep the classes' shares. The standard errors are at most 0.007 for coverage and
+0.014 for random rows.
+
+=========================== ===== ====== ============ ============= ======== =============
+Model, and score with 5,000 Kept  Random Top leverage Weighted draw Coverage Equal weights
+=========================== ===== ====== ============ ============= ======== =============
+CIFAR-10 features, logistic 50    0.598  0.201        0.380         0.652    0.630
+0.837                       250   0.729  0.434        0.691         0.753    0.746
+\                           1,500 0.808  0.812        0.818         0.816    0.798
+MNIST, MLP                  50    0.677  0.124        0.510         0.718    0.758
+0.943                       250   0.830  0.424        0.783         0.839    0.859
+\                           1,500 0.904  0.941        0.933         0.940    0.907
+Adult, logistic             50    0.815  0.643        0.800         0.829    0.829
+0.851                       250   0.830  0.825        0.825         0.837    0.837
+\                           1,500 0.847  0.850        0.850         0.846    0.845
+California, ridge           50    0.577  0.417        0.556         0.633
+0.636                       250   0.613  0.521        0.625         0.635
+\                           1,500 0.630  0.598        0.635         0.636
+California, GP              50    0.597  0.138        0.519         0.616
+0.746                       250   0.665  0.422        0.662         0.705
+\                           1,500 0.729  0.685        0.731         0.731
+=========================== ===== ====== ============ ============= ======== =============
+
+The last column is coverage with equal weights in place of lambda. For a regressor that is the same rule.
+
+Coverage makes a model too sure where classes overlap. With 1,500 rows of Adult, its test log-loss is 0.474,
+against 0.332 for random rows. On CIFAR-10 and MNIST its log-loss is lower than random's at every size.
 
 Wrong labels
 ~~~~~~~~~~~~
 
 ``python examples/benchmarks/bench_labels.py DATA``. cleanlab gets its default score, and probabilities
 from five shuffled folds of the same model. Each cell has our figure, and then cleanlab's. Precision and
-recall are those of the verdict, and average precision is that of the ranking.
+recall judge the list of flagged rows. Average precision judges the ranking of all the rows.
 
 CIFAR-10N (Wei et al., ICLR 2022) has human labels. Its rows are the 50,000 CIFAR-10 features, under a
 logistic model with ``C=0.003``. "Imbalanced" thins the classes from 5,000 rows down to 250. The other
@@ -130,12 +163,15 @@ incomes.
      - 0.39, 0.39
      - 0.73, 0.74
 
+The ``mnist_test_errors`` case ranks MNIST's 10,000 test images under one MLP. The 15 label errors that
+Northcutt, Athalye and Mueller confirmed are all in the top 596, and five are in the top 100.
+
 Harmful rows, groups and new rows
 ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
 
 ``python examples/benchmarks/bench_questions.py DATA``. The ``harmful`` case flips a tenth of the labels,
 drops as many rows by ``metric_influence``, and scores on rows that the choice did not see. A figure is
-the gain in log-loss, as a share of what dropping the true flips gains; a mean over five seeds.
+the gain in log-loss, where 100% is what dropping exactly the flipped rows gains. It is a mean over five seeds.
 
 ================= =========== ================
 Data              All at once In four rounds
@@ -167,16 +203,31 @@ At random                           69.2       73.2       74.6
 Ten times the rows in each job
 ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
 
-The ``scaling`` case: CPU seconds, over both cores, for a two-class logistic model of 50 features. At
-these sizes no job adds measurably to the memory of the process.
+Both tables are for a two-class logistic model of 50 features. The first is the ``scaling`` case of
+``bench_applications.py``, in CPU seconds summed over both cores. At the larger size, coverage adds 0.26 GB
+to the process, and no other job adds over 0.1 GB.
 
 ================================================= =========== ============
 Job                                               10,000 rows 100,000 rows
 ================================================= =========== ============
-``fit``                                           0.11        1.05
-``find_label_issues``                             0.01        0.10
-``explain_prediction``                            0.01        0.09
-``MemorableSampler.fit_resample``                 0.12        1.21
-``find_flip_set`` (8 and 12 refits)               0.85        10.96
-``memory_damage``, one fraction, 3 random orders  0.95        8.44
+``fit``                                           0.10        0.85
+``find_label_issues``                             0.07        0.79
+``explain_prediction``                            0.02        0.10
+``MemorableSampler``, a weighted draw             0.15        0.67
+``MemorableSampler``, 6% by coverage              0.81        10.1
+``find_flip_set`` (8 and 12 refits)               0.54        8.0
+``memory_damage``, one fraction, 3 random orders  0.69        5.5
 ================================================= =========== ============
+
+The second is the ``scale`` case of ``bench_questions.py``, in seconds. At the larger size,
+``most_influential`` adds 0.87 GB to the process, and ``coef_se`` 0.38 GB.
+
+================================================= ============ ==============
+Call                                              100,000 rows 1,000,000 rows
+================================================= ============ ==============
+``most_influential``, 200 queries                 1.2          7.5
+``metric_influence``, 10,000 test rows            0.02         0.21
+``loo_predict``, groups of 5 rows                 0.44         3.8
+``coef_se``, groups of 5 rows                     0.50         5.5
+``score_rows``, as many new rows                  0.04         0.53
+================================================= ============ ==============

@@ -4,10 +4,10 @@ Datamodels
 Speed
 ~~~~~
 
-``python examples/benchmarks/bench_datamodel_speed.py DATA``. We are charged for the whole ``fit``
-at its defaults, with the full fit, the guide, the held-out subsets and the estimate, and credited
-with ``n_subsets`` models alone. A loop only fits and predicts, on one thread or all, whichever is
-faster. Logistic regression is a median of three runs, ridge of five, and the others ran once.
+``python examples/benchmarks/bench_datamodel_speed.py DATA``. The table compares models
+trained per second. Our rate is ``n_subsets`` over the time of the whole ``fit`` at its defaults. That time
+includes the full fit, the guide, the held-out subsets and the estimate. The loop only fits and predicts, on
+one thread or on all, whichever is faster. Logistic regression is a median of three runs, ridge of five, and the others ran once.
 
 ============================================== ========== ============== =====
 Model; base rows + candidates; subsets         Per second The loop       Ratio
@@ -15,8 +15,8 @@ Model; base rows + candidates; subsets         Per second The loop       Ratio
 Logistic, digits; 1,000 + 500; 512             600        scikit-learn   22x
 The same; 2,048                                934        scikit-learn   34x
 Ridge, diabetes; 242 + 100; 2,048              35,200     scikit-learn   22x
-GP, breast cancer; 300 + 150; 512              65         our own GP     12x
-Softmax GP, digits; 400 + 200; 256             15         our own GP     6.7x
+GP, breast cancer; 300 + 150; 512              57         our own GP     10x
+Softmax GP, digits; 400 + 200; 256             16         our own GP     7.9x
 MLP 64-64-10, digits; 1,000 + 500; 512         18         skorch         11x
 ============================================== ========== ============== =====
 
@@ -26,6 +26,21 @@ The stacks alone are 29 times as fast as skorch (``bench_net.py --only stack``).
 A training epoch with dropout makes 963 torch calls, for 16 models and for 128 (``calls``). Two Dask
 workers of one thread are 1.64 times as fast as one on logistic stacks, and 1.78 times on MLP stacks
 (``dask``).
+
+The ``engines`` case takes four problems on which stacks gain least. There the default engine is 1.7 to 11
+times as fast as joblib on both cores.
+
+The ``scaling`` case is ridge on California housing, with 5,000 base rows. Each line after the first has ten
+times as much of one thing. No run adds over 0.33 GB to the process.
+
+======= ========== ======= ============ ================
+Subsets Candidates Queries ``"guided"`` ``"difference"``
+======= ========== ======= ============ ================
+512     1,000      400     0.15 s       0.13 s
+5,120   1,000      400     1.17 s       0.47 s
+512     10,000     400     1.46 s       0.51 s
+512     1,000      4,000   0.89 s       0.74 s
+======= ========== ======= ============ ================
 
 Accuracy
 ~~~~~~~~
@@ -52,38 +67,39 @@ against 0.085. Our 95% intervals cover 97.0% and 95.0% of the true weights.
 Networks, from a few subsets
 ~~~~~~~~~~~~~~~~~~~~~~~~~~~~
 
-``python examples/benchmarks/bench_datamodel_nets.py DATA``, with nothing tuned. The truth is a mean over
-6 seeds on each of 32 fresh halves; for digits, 16 seeds on 64. Its own noise sets the ceiling.
+``python examples/benchmarks/bench_datamodel_nets.py DATA``, with nothing tuned. Each figure is an LDS. The
+truth is real retraining on 32 fresh halves of the candidates, averaged over 6 seeds each. For digits it is
+64 halves and 16 seeds. That truth is itself noisy, so no method can score above the *ceiling*.
 
-================================================ ======= ====== ====== ====== ====== =======
-Network; rows                                    One fit 2      8      16     32     Ceiling
-================================================ ======= ====== ====== ====== ====== =======
-MLP 784-128-10; 5,000 of MNIST                   0.606   0.738  0.825         0.855  0.969
-MLP 64-64-10; 1,000 + 500 digits                 0.581   0.794  0.860         0.875  0.935
-Two convolutions; 3,000 of CIFAR-10              0.447   0.663         0.807         0.907
-MLP regressor; 3,000 of California housing       0.423   0.570  0.744         0.804  0.954
-================================================ ======= ====== ====== ====== ====== =======
+========================================== ============ ===== ===== ===== ===== =======
+Network; rows                              One fit      2     8     16    32    Ceiling
+========================================== ============ ===== ===== ===== ===== =======
+MLP 784-128-10; 5,000 of MNIST             0.606, 0.581 0.738 0.825       0.855 0.969
+MLP 64-64-10; 1,000 + 500 digits           0.720, 0.581 0.794 0.860       0.875 0.935
+Two convolutions; 3,000 of CIFAR-10        0.645, 0.447 0.662       0.807       0.906
+MLP regressor; 3,000 of California housing 0.549, 0.423 0.570 0.744       0.804 0.954
+========================================== ============ ===== ===== ===== ===== =======
 
-The columns are numbers of subsets. One fit is ``influence``: under ``"sites"`` for MNIST, where
-``"kron"`` gives 0.581; under ``"kron"`` for digits and CIFAR-10; and exact for California.
+The numbered columns are datamodels with that many subsets. "One fit" is ``influence``, first with
+``hessian="sites"`` and then with ``"kron"``. For California the second figure is with ``"exact"``.
 
-On one thread, with another job on the second core, the MNIST fit takes 6 s, and its datamodels 10, 33 and
-84 s. The CNN's take 24 and 139 s. ``--picture`` draws the figure in :doc:`/guide/datamodel`, where
-kronfluence has 0.561 at the best of three dampings.
+On MNIST, one fit takes 5.0 s with ``"sites"`` and 0.9 s with ``"kron"``. The three datamodels take 7, 21 and
+50 s. For the CNN, one fit takes 20 s or 5 s, and the two datamodels 16 and 96 s. ``--picture`` draws the
+figure in :doc:`/guide/datamodel`.
 
 Banzhaf values
 ~~~~~~~~~~~~~~
 
 ``python examples/benchmarks/bench_banzhaf.py DATA``: the value of each of 500 digits to the accuracy of a
 ``LogisticRegression``. The reference is an unguided run of 30,000 subsets, and the error is relative to its
-norm. Each tool had one thread, while another job had the second core.
+norm. The reference's own error is 0.13.
 
 ======================================= ======= ===== ===========
 Method                                  Seconds Error Correlation
 ======================================= ======= ===== ===========
-Ours, 64 subsets                        0.53    0.66  0.79
-Ours, 2,048 subsets                     4.3     0.40  0.92
-pyDVL 0.10, MSR with 500 updates        81      1.01  0.71
+Ours, 64 subsets                        0.50    0.66  0.79
+Ours, 2,048 subsets                     3.6     0.40  0.92
+pyDVL 0.10, MSR with 500 updates        88      1.01  0.71
 ======================================= ======= ===== ===========
 
 The published design

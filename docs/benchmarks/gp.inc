@@ -2,7 +2,7 @@ Gaussian processes
 ------------------
 
 ``python examples/benchmarks/bench_gp.py DATA``. Our times on Adult and California housing are
-medians of three runs; the peers, digits and the stacks ran once.
+medians of three runs. The peers and digits ran once.
 
 Against other libraries
 ~~~~~~~~~~~~~~~~~~~~~~~
@@ -22,25 +22,25 @@ split of Adult's training rows.
      - Peer
      - Result
    * - Adult, SVGP with one length scale
-     - -0.3029 in 7.8 s, 0.84 GB
-     - -0.3091 in 28.6 s
-     - a better fit; 3.7x
+     - -0.3029 in 9.0 s, 0.88 GB
+     - -0.3091 in 31.8 s
+     - a better fit, 3.5x as fast
    * - Adult, SVGP with one per feature
      - the same
-     - -0.3023 in 31.2 s
-     - it reaches our fit after 18.2 s (2.3x), and ends just above it
+     - -0.3023 in 30.6 s
+     - it reaches our fit after 18.8 s (2.1x our time), and ends just above it
    * - California, SVGP with one length scale
-     - -0.8326 in 3.2 s, 0.78 GB
-     - -0.8613 in 15.4 s
-     - a better fit; 4.8x
+     - -0.8326 in 3.1 s, 0.82 GB
+     - -0.8613 in 13.5 s
+     - a better fit, 4.4x as fast
    * - California, SVGP with one per feature
      - the same
-     - -0.8420 in 15.3 s
-     - a better fit; 4.7x
+     - -0.8420 in 14.0 s
+     - a better fit, 4.6x as fast
    * - Digits, defaults; ``GaussianProcessClassifier`` with a learned RBF kernel
-     - 98.7% in 14 s
-     - 98.2% in 166 s
-     - 11.5x
+     - 98.7% in 13 s
+     - 98.2% in 173 s
+     - 13.6x as fast
 
 The speed ratios are to the SVGP's whole run. In three of the four cases it never reaches our
 log-likelihood.
@@ -52,7 +52,7 @@ A GP on ten times the rows
 ~~~~~~~~~~~~~~~~~~~~~~~~~~
 
 Adult, with the kernel and 256 inducing points fixed; medians of three runs. Memory is the peak of
-the whole process, libraries and data included. An iteration takes 7.2x as long.
+the whole process, libraries and data included. An iteration takes 6.3x as long.
 
 .. list-table::
    :header-rows: 1
@@ -64,23 +64,23 @@ the whole process, libraries and data included. An iteration takes 7.2x as long.
      - Influence on 100 queries
      - Memory
    * - 3,256
-     - 0.35 s
-     - 18
+     - 0.36 s
+     - 17
      - 0.03 s
      - 0.02 s
-     - 0.81 GB
+     - 0.78 GB
    * - 32,561
-     - 3.35 s
-     - 24
-     - 0.37 s
-     - 0.26 s
-     - 0.89 GB
+     - 3.34 s
+     - 25
+     - 0.29 s
+     - 0.28 s
+     - 0.91 GB
 
 Leave-one-out against refits
 ~~~~~~~~~~~~~~~~~~~~~~~~~~~~
 
-The fall in the margin of 40 random rows: its correlation with refits, and the norm of the error
-over that of the fall.
+We take 40 random rows, and ask how far each one's margin falls when it is left out. A cell has the
+correlation of the formula with real refits, and then the size of its error relative to the fall.
 
 .. list-table::
    :header-rows: 1

@@ -24,34 +24,34 @@ once.
      - 9x as fast (0.99 s)
    * - ``binary``
      - 100,000 rows, against statsmodels' GLM influence
-     - 12.7x as fast (0.65 s against 8.3 s)
+     - 13.5x as fast (0.47 s against 6.3 s)
    * - ``poisson``
      - the same for ``MemorableGLM``
      - 11.8x as fast (0.56 s against 6.6 s)
    * - ``scaling``
      - ridge on 1,000,000 rows, against 100,000
-     - 10.4x (1.48 s against 0.143 s); 0.26 GB beside 0.80 GB of X
+     - 9.3 times as long (0.93 s against 0.10 s), and 0.28 GB beside the 0.80 GB of X
    * - ``scaling``
      - the same for two-class logistic regression
-     - 11.8x (10.3 s against 0.87 s); 0.86 GB
+     - 9.3 times as long (5.3 s against 0.57 s), and 0.67 GB
    * - ``cifar``
      - CIFAR-10 features, ten classes, exact, against scikit-learn's 5-fold ``cross_val_predict``
-     - 18.8 s against 29.1 s
+     - 14.3 s against 22.6 s
    * - ``mnist``
      - all of MNIST, ten classes, exact
-     - 4.7 GB for the whole process, in 101 s; accuracy 92.2% left out, 92.6% on the test set
+     - 3.1 GB for the whole process, in 81 s; accuracy 92.2% left out, 92.6% on the test set
    * - ``refined``
      - Adult, 400 rows, ``C=1e4``: leave-one-out log-loss with ``refine=True``
-     - 0.4735 in 0.03 s, against 0.4742 in 5.5 s; one step alone gives 0.3857, and flags 55 rows
+     - 0.4735 in 0.02 s, against 0.4742 from 400 real refits in 3.8 s. One step alone gives 0.3857, and flags 55 rows
    * - ``tuning``
      - ``C="loo"`` against ``LogisticRegressionCV`` on ten values: breast cancer
-     - 0.107 s against 0.183 s; 0.1382 against 0.1392
+     - 0.06 s against 0.14 s; held-out log-loss 0.1382 against 0.1392
    * - ``tuning``
      - the same on Adult
-     - 5.1 s against 10.2 s; 0.3174 against 0.3173
+     - 2.5 s against 8.4 s; held-out log-loss 0.3174 against 0.3173
    * - ``text``
      - synthetic TF-IDF, 10,000 rows, 20,000 features, 20 classes (``hessian_="diag"``)
-     - 7.3 s, 0.10 GB extra
+     - 4.1 s, 0.10 GB extra
 
 About half of ridge's time is the two matrix products that the answer needs,
 one for the Gram matrix and one for the leverages.
@@ -85,5 +85,5 @@ Model and data                                       Reference                  
 Least squares: stack loss, savings                   R 4.5.3                    4e-14
 Logistic: vasoconstriction                           R 4.5.3                    1e-11
 The same                                             SAS, printed to 4 decimals 5e-5
-Poisson, as a one-layer network: warp breaks         R 4.5.3                    3e-11
+Poisson: warp breaks                                 R 4.5.3                    7e-13
 ==================================================== ========================== ==================

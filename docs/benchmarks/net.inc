@@ -14,35 +14,35 @@ Networks
      - Work
      - Result
    * - ``mnist``
-     - MLP 784-128-10, 60,000 rows: scores against 8 epochs
-     - 0.65x (3.7 s against 5.7 s), 1.3 GB
+     - MLP 784-128-10, 60,000 rows: scores against 8 epochs of training
+     - as long (3.9 s each), 1.3 GB
    * - ``peers_mlp``
      - 5,000 rows: scores against kronfluence's factors and self-influence
-     - 49x (0.66 s against 32.7 s)
+     - 49x as fast (0.46 s against 22.7 s)
    * - ``peers_mlp``
      - the same against laplace-torch's Kronecker variances
-     - 294x (its variances timed on 500 rows, and multiplied by ten)
+     - 372x as fast (its variances timed on 500 rows, and multiplied by ten)
    * - ``lds``
      - the 500 x 5,000 influence matrix against kronfluence, factors aside
-     - 4.5x (1.7 s against 7.8 s, its fastest run)
+     - 5.1x as fast (1.7 s against 8.4 s, its fastest run)
    * - ``lds``
      - that matrix's LDS on test margins, over 50 half-subsets x 3 seeds
-     - 0.575. kronfluence has 0.346 at its default damping and 0.553 at the best of five; TRAK from
-       the one network has 0.235
+     - 0.572. kronfluence has 0.335 at its default damping and 0.561 at the best of five; TRAK from
+       the one network has 0.239
    * - ``cnn``
      - two convolutions and a hidden Linear layer, 3,000 CIFAR-10 images: scores against
        kronfluence's factors and self-influence
-     - 3.6x (16.5 s against 59.6 s), 1.0 GB
+     - 3.6x as fast (10.9 s against 39.7 s), 1.0 GB
    * - ``cnn``
      - three convolutions and no hidden Linear layer
-     - 0.42x (25.5 s against 10.7 s), 0.9 GB
+     - kronfluence is 1.4x as fast (8.6 s against our 12.4 s); 1.1 GB
 
-Each time is from one run, except our scores in ``peers_mlp`` and our matrix in ``lds``, which are
-medians of three. The flags were ``--runs 1`` for ``mnist`` and ``--images 3000`` for ``cnn``.
+Our times are medians of three runs, except in ``cnn``, which ran once with ``--images 3000``. The peers
+ran once. The :term:`LDS` says how well effects predict retraining.
 
-The advantage comes from Linear layers, where no per-row gradient is formed. In a small network that is
-nearly all convolutions, leverage takes one backward pass for each of the ten classes, where
-self-influence takes one in all. So kronfluence is faster there.
+Our advantage comes from Linear layers, for which we never form a row's gradient. In a small network of
+convolutions, kronfluence is faster. Leverage there takes a backward pass for each of the ten classes, and
+its self-influence takes only one.
 
 A network on ten times the rows
 ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
@@ -52,17 +52,17 @@ From the ``mnist`` case. Memory is the peak of the whole process, with all of MN
 ====== ======== ==================== ====== =========== =========================
 Rows   8 epochs The same with skorch Scores Peak of fit ``influence``, 50 queries
 ====== ======== ==================== ====== =========== =========================
-6,000  0.65 s   0.99 s               0.64 s 0.82 GB     0.30 s, 0.93 GB
-60,000 5.66 s   9.64 s               3.70 s 1.34 GB     4.04 s, 1.77 GB
+6,000  0.42 s   0.81 s               0.49 s 0.81 GB     0.24 s, 0.85 GB
+60,000 3.90 s   8.21 s               3.94 s 1.33 GB     4.14 s, 1.46 GB
 ====== ======== ==================== ====== =========== =========================
 
 Approximate Hessians against the exact one
 ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
 
 The ``agreement`` case, on one network for each line.
-The error is that of the rows' leave-one-out steps, relative to their norm. In brackets
-is the error of the alternative to our rule: the exact formula, with each row's curvature scaled down
-until its leverage is at most 0.9.
+The error is that of the rows' leave-one-out
+shifts, relative to their size. The figure in brackets shows why we do not use the exact formula with an
+approximate Hessian. It is the error of that formula, even with each row's leverage capped at 0.9.
 
 .. list-table::
    :header-rows: 1
@@ -136,8 +136,8 @@ Deep networks
      - 113 s and 4.3 GB, against kronfluence's 305 s and 3.9 GB. Average precision 0.70, against 0.65
        for its self-influence. The training loss alone does best, with 0.73.
    * - ``classes``
-     - An MLP with 1,000 classes against 10, on 10,000 rows; one thread, with the other core busy
-     - 4.9 times as long, where a forward pass takes 2.0 times
+     - An MLP with 1,000 classes against 10, on 10,000 rows
+     - 5.4 times as long (8.0 s, 3.1 GB), where a forward pass takes 1.5 times
    * - ``dataset``
      - Training and scores, on a Dataset of 1.6 GB against one of a tenth
      - 8.4 times as long, and 0.15 GB more memory

@@ -3,7 +3,8 @@ How few rows can I keep?
 ========================
 
 :class:`~memorable.MemorableSampler` keeps the rows that a model leans on. Take the top ones to
-prune, or draw a weighted sample, a coreset, to stand in for all of the data.
+prune a little, use coverage to keep very few, or draw a weighted sample, a coreset, to stand in for
+all of the data.
 """
 
 import matplotlib.pyplot as plt
@@ -21,8 +22,8 @@ from memorable import MemorableLogistic, MemorableRidge, MemorableSampler
 # Pruning
 # -------
 # A quick linear model picks the rows, and another model learns from them. A ``FrozenEstimator``
-# lets one fit serve every size. Very small sets do better at random: the top rows are the odd ones,
-# and they teach little without some ordinary rows beside them.
+# lets one fit serve every size. The rows of highest leverage are the odd ones, and a few of them
+# teach less than random rows do. Coverage picks a varied set of typical rows, and does best there.
 
 X, y = load_digits(return_X_y=True)
 X_train, X_test, y_train, y_test = train_test_split(X / 16, y, test_size=0.4, random_state=0)
@@ -33,16 +34,22 @@ def accuracy(rows):
     return SVC(C=10).fit(X_train[rows], y_train[rows]).score(X_test, y_test)
 
 
-shares, rng = np.array([0.05, 0.1, 0.2, 0.3, 0.5, 1.0]), np.random.default_rng(0)
-samplers = [MemorableSampler(scorer, share, per_class=True) for share in shares]
-kept = [sampler.fit(X_train, y_train).sample_indices_ for sampler in samplers]
+def select(criterion):
+    samplers = [MemorableSampler(scorer, k, criterion=criterion, per_class=True) for k in shares]
+    return [sampler.fit(X_train, y_train).sample_indices_ for sampler in samplers]
+
+
+shares, rng = np.array([0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 1.0]), np.random.default_rng(0)
+kept, covering = select("leverage"), select("coverage")
 orders = [rng.permutation(len(X_train)) for _ in range(5)]
 at_random = [np.mean([accuracy(order[: len(rows)]) for order in orders]) for rows in kept]
 
 _, ax = plt.subplots(layout="constrained")
 ax.plot(100 * shares, [accuracy(rows) for rows in kept], marker="o", label="highest leverage")
+ax.plot(100 * shares, [accuracy(rows) for rows in covering], marker="^", ls="--", label="coverage")
 ax.plot(100 * shares, at_random, marker="s", ls=":", color="grey", label="at random")
-ax.set(xlabel="training rows kept (%)", ylabel="test accuracy of an SVM")
+ax.set(xlabel="training rows kept (%)", ylabel="test accuracy of an SVM", xscale="log")
+ax.set_xticks(100 * shares, [f"{100 * share:g}" for share in shares])
 ax.legend()
 
 # %%
