@@ -6,7 +6,7 @@ the rows, given those that were picked before.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,18 @@ POOL_ROWS, MOST_PICKS = 1800, 600
 POWER = 0.3
 # r is this share of the mean variance, as in the penalty that holds the rows of a task.
 _RIDGE = 0.3
+# A Gram matrix of the picks, which has a unit diagonal, is solved with this much added to it.
+_DAMPING = 0.3
+_TINY = 1e-100
+
+
+class Misfit(NamedTuple):
+    """How the rows' own targets pull on a model that is fitted to them."""
+
+    #: ``(n, T)``: the Pearson residuals, along each row's direction.
+    z: Array
+    #: ``(n,)``: the size of a row's pull for each unit of ``z``.
+    reach: Array
 
 
 def cover(
@@ -35,13 +47,15 @@ def cover(
     groups: Array,
     count: int,
     shares: Array | None = None,
-    appeal: Array | float = 1.0,
+    misfit: Misfit | None = None,
 ) -> Array:
     """The positions of ``count`` rows, in the order in which they are picked.
 
-    The groups take turns, evenly or as often as their ``shares`` say. A row's gain is multiplied by
-    its ``appeal``.
+    The groups take turns, evenly or as often as their ``shares`` say. With a ``misfit``, a row's
+    gain is divided by ``1 + z^2``, for its residual plus the pull of the earlier picks on it.
     """
+    z, reach = misfit or (np.zeros((len(weight), 1)), np.ones(len(weight)))
+    balance = z.copy()
     kernel = kernel / np.float64(kernel.diagonal().mean() or 1)
     own, gains = kernel.diagonal().copy(), weight @ kernel**2
     # What the picks so far have taken off the kernel is ``taken' taken``.
@@ -49,8 +63,9 @@ def cover(
     share = np.ones(len(weight)) if shares is None else shares[groups]
     due = np.where(share > 0, 0, np.inf)
     for step in range(count):
-        worth = np.where(due == due.min(), appeal * gains / (own + _RIDGE), -np.inf)
-        picks[step] = pick = worth.argmax()
+        worth = gains / (own + _RIDGE) / (1 + (balance**2).sum(1))
+        picks[step] = pick = np.where(due == due.min(), worth, -np.inf).argmax()
+        balance += np.outer(kernel[pick] * reach[pick] / reach, z[pick])
         due[groups == groups[pick]] += 1 / share[pick]
         due[pick], before = np.inf, taken[:step]
         taken[step] = u = (kernel[pick] - before[:, pick] @ before) / np.sqrt(own[pick] + _RIDGE)
@@ -67,23 +82,39 @@ def covering_rows(
     importance: Array,
     quota: Array,
     rng: Any,
-    appeal: Array | float = 1.0,
+    own_targets: bool = False,
 ) -> tuple[Array, Array]:
     """Cover these ``rows`` of a fit with ``quota[c]`` rows of each code c; a regressor's are all 0.
 
-    Returns their sorted positions in ``rows``, and for each the summed importance of the rows that
-    are most like it, itself included.
+    Returns their sorted positions in ``rows``, and the importance that each stands for. Pass
+    ``own_targets`` if a model will learn from the targets of the picks as they are.
     """
-    appeal, stands_for = np.broadcast_to(appeal, len(rows)), np.full(len(rows), np.nan)
+    whole, stands_for = _misfit(fit) if own_targets else None, np.full(len(rows), np.nan)
     pools = _pools(importance, codes, quota, rng)
     for pool, chance, shares in tqdm(pools, desc="Covering", unit="pool", delay=2, leave=False):
-        kernel, counts = correlations(fit, rows[pool], codes[pool]), importance[pool] / chance
-        picks = cover(kernel, counts, codes[pool], shares.sum(), shares, appeal[pool])
-        nearest = kernel[:, picks].argmax(1)
-        nearest[picks] = np.arange(len(picks))
-        stands_for[pool[picks]] = np.bincount(nearest, counts)
+        at, counts = rows[pool], importance[pool] / chance
+        kernel, spread = correlations(fit, at, codes[pool])
+        misfit = whole and Misfit(whole.z[at], np.maximum(whole.reach[at] * spread, _TINY))
+        picks = cover(kernel, counts, codes[pool], shares.sum(), shares, misfit)
+        stands_for[pool[picks]] = _handed(kernel, counts, picks)
     picked = np.flatnonzero(~np.isnan(stands_for))
     return picked, stands_for[picked]
+
+
+def _handed(kernel: Array, importance: Array, picks: Array) -> Array:
+    """The importance that each pick needs, for the picks to have the curvature of all the rows.
+
+    Each takes that of the rows most like it. A damped least-squares step on the sums of the rows'
+    outer products then corrects those totals, since no row lies exactly along its pick.
+    """
+    nearest = kernel[:, picks].argmax(1)
+    nearest[picks] = np.arange(len(picks))
+    totals, overlap = np.bincount(nearest, importance), kernel[picks] ** 2
+    gram = overlap[:, picks]
+    totals += np.linalg.solve(
+        gram + _DAMPING * np.eye(len(picks)), overlap @ importance - gram @ totals
+    )
+    return np.asarray(np.maximum(totals, importance[picks] / 4))
 
 
 def _pools(
@@ -108,17 +139,22 @@ def _pools(
     ]
 
 
-def agreement(fit: Fit) -> Array:
-    """How well each row's target agrees with the fit: ``1 / (1 + z^2)``, for its Pearson residual.
+def _misfit(fit: Fit) -> Misfit:
+    """For every row of a fit, with a reach that is yet to be multiplied by the row's spread.
 
     A regressor's residuals are scaled to a mean square of 1 for each target.
     """
-    squares = to_numpy(fit.scores.linearization.residual) ** 2
-    squares = squares / np.maximum(fit.curvature_trace, 1e-100)[:, None]
-    if not fit.likelihood.classifies:
-        usual = np.average(squares, axis=0, weights=fit.weight) * squares.shape[1]
-        squares = squares / np.where(usual > 0, usual, 1)
-    return np.asarray(1 / (1 + squares.sum(1)))
+    point = fit.scores.linearization
+    # The expected curvature: an observed one would make the size of z depend on its sign.
+    variance = to_numpy(fit.likelihood.curvature_diagonal(point.latent)).clip(min=_TINY)
+    residual, total = to_numpy(point.residual), variance.sum(1)
+    if fit.likelihood.classifies:
+        z = np.linalg.norm(residual, axis=1, keepdims=True) / np.sqrt(total)[:, None]
+    else:
+        z = residual / np.sqrt(variance)
+        usual = np.average(z**2, axis=0, weights=fit.weight) * z.shape[1]
+        z = z / np.sqrt(np.where(usual > 0, usual, 1))
+    return Misfit(z, fit.weight * np.sqrt(total))
 
 
 def directions(likelihood: Likelihood, latent: Tensor, codes: Array) -> Tensor:
@@ -128,8 +164,8 @@ def directions(likelihood: Likelihood, latent: Tensor, codes: Array) -> Tensor:
     return likelihood.margin_gradient(latent, to_tensor(likelihood.encode(codes), latent.device))
 
 
-def correlations(fit: Fit, rows: Array, codes: Array) -> Array:
-    """The posterior correlation between these training rows, along their ``directions``.
+def correlations(fit: Fit, rows: Array, codes: Array) -> tuple[Array, Array]:
+    """The rows' posterior correlations and standard deviations, along their ``directions``.
 
     The covariance itself would favour the outliers, whose labels a model then has to learn from.
     """
@@ -137,8 +173,9 @@ def correlations(fit: Fit, rows: Array, codes: Array) -> Array:
     along = directions(fit.likelihood, latent, codes)
     steps = along.reshape(len(rows), *fit.scores.steps.shape[1:])
     kernel = to_numpy(fit.posterior.effects(X, X, steps, along)[..., 0])
-    spread = np.sqrt(np.where(kernel.diagonal() > 0, kernel.diagonal(), np.inf))
-    return np.asarray(kernel / spread / spread[:, None])
+    spread = np.sqrt(kernel.diagonal().clip(min=0))
+    unit = np.where(spread > 0, spread, np.inf)
+    return kernel / unit / unit[:, None], spread
 
 
 def factored_kernel(posterior: Kronecker, X: Matrix, along: Tensor) -> Array:

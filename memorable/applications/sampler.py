@@ -211,8 +211,9 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         else:
             quota = quotas(codes, self._count(len(rows)), even=False)
         counts = (fit.weight * fit.curvature_trace**coverage.POWER)[rows]
-        appeal = coverage.agreement(fit)[rows]
-        picked, _ = coverage.covering_rows(fit, rows, codes, counts, quota, generator, appeal)
+        picked, _ = coverage.covering_rows(
+            fit, rows, codes, counts, quota, generator, own_targets=True
+        )
         return np.isin(np.arange(len(fit.weight)), rows[picked]).astype(float)
 
     def _select(self, subject: Subject, scores: Array, generator: Any) -> tuple[Array, Array]:

@@ -82,7 +82,7 @@ def test_the_correlations_are_those_of_the_margins_under_a_dense_posterior():
     gradients = np.einsum("nc,ncp->np", along, oracle.jacobian)
     kernel = gradients @ oracle.inverse_hessian() @ gradients.T
     expected = kernel / np.sqrt(np.outer(kernel.diagonal(), kernel.diagonal()))
-    assert_allclose(coverage.correlations(model._fit, np.arange(30), y), expected, atol=1e-6)
+    assert_allclose(coverage.correlations(model._fit, np.arange(30), y)[0], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +138,33 @@ def test_few_covering_digits_train_a_better_model_than_any_of_ten_random_sets():
     ]
     scores = [LogisticRegression().fit(X[s], y[s]).score(X_test, y_test) for s in [kept, *drawn]]
     assert scores[0] > max(scores[1:])
+
+
+@pytest.mark.parametrize(
+    ("model", "noisy"),
+    [
+        (MemorableGLM(), lambda rng, mean: rng.poisson(mean)),
+        (
+            MemorableGLM(likelihood="tweedie", power=1.5),
+            lambda rng, mean: rng.gamma(rng.poisson(mean)),
+        ),
+        (MemorableGLM(likelihood="gamma"), lambda rng, mean: rng.exponential(mean)),
+        (MemorableRidge(), lambda rng, mean: 1 + mean * rng.exponential(size=len(mean))),
+        (MemorableLogistic(), lambda rng, mean: rng.random(len(mean)) < mean / (mean + 0.2)),
+    ],
+    ids=["counts", "mostly zeros", "gamma", "skewed", "overlapping classes"],
+)
+def test_the_kept_rows_of_lopsided_noise_give_the_fit_on_all_rows(model, noisy):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1500, 3))
+    y = noisy(rng, np.exp(X @ [0.5, -0.3, 0.2] - 1.5))
+    full = output(clone(model).fit(X, y), X)
+
+    def gap(kept):
+        return abs(output(clone(model).fit(X[kept], y[kept]), X) - full).mean()
+
+    drawn = [gap(rng.choice(1500, 150, replace=False)) for _ in range(5)]
+    assert gap(sampled(model, X, y, 150)) < np.mean(drawn) / 2
 
 
 def test_the_choice_ignores_order_scale_and_rows_without_weight():
@@ -215,6 +242,16 @@ def test_a_covered_stream_stays_near_the_fit_on_all_rows(name, monkeypatch):
     assert len(past.memory_.X) == 30
     full, last = (output(clone(model).fit(X[-n:], y[-n:]), queries) for n in (300, 80))
     assert abs(output(past, queries) - full).mean() < 0.7 * abs(last - full).mean()
+
+
+@pytest.mark.parametrize("model", [MemorableRidge(), fixed_gp(likelihood="gaussian", noise=0.1)])
+def test_the_weights_of_a_long_covered_stream_add_up_to_the_rows_seen(model):
+    X, y = rows("values", 1200, n_features=2)
+    past = MemorablePast(model, memory_size=30, criterion="coverage", random_state=0)
+    feed(past, X, y, 60)
+    assert_allclose(past.memory_.weight.sum(), 1200)
+    full, last = (clone(model).fit(X[-n:], y[-n:]).predict(X) for n in (1200, 50))
+    assert abs(past.predict(X) - full).mean() < abs(last - full).mean() / 2
 
 
 def test_a_covered_stream_takes_one_class_at_a_time_and_fewer_rows_than_classes():

@@ -111,7 +111,9 @@ def _keep(model: Any, pool: Records, copies: Copies, settings: Settings) -> tupl
     share, quota = blend(leverage, pool.weight), quotas(pool.codes, size, even=True)
     rows = np.searchsorted(copies.row, np.arange(len(pool)))
     kept, stands_for = covering_rows(unwrap(model).fit, rows, pool.codes, share, quota, rng)
-    return kept, share[kept] / stands_for
+    chance = share[kept] / stands_for
+    # The total weight is kept. Otherwise an error in it would compound from call to call.
+    return kept, chance * (pool.weight[kept] / chance).sum() / pool.weight.sum()
 
 
 def _fit(pool: Records, copies: Copies, last: Any, settings: Settings) -> Any:
