@@ -27,7 +27,7 @@ from sklearn.datasets import make_classification, make_friedman1
 from sklearn.decomposition import PCA
 from sklearn.metrics import log_loss, root_mean_squared_error
 
-from memorable import MemorableGP, MemorableLogistic, MemorableNet, MemorablePast
+from memorable import MemorableGP, MemorableLogistic, MemorableNet, MemorablePast, MemorableRidge
 from memorable.applications import coverage
 
 SPLIT = {
@@ -190,6 +190,7 @@ def small_streams(args):
     pca = PCA(32, random_state=0).fit(X)
     problems = {
         "California, GP": (fixed_gp(*california[:2]), california),
+        "California, ridge": (MemorableRidge(), california),
         "Adult": (MemorableLogistic(), load_adult(args.data)),
         "CIFAR-10": (MemorableLogistic(0.01), (pca.transform(X), y, pca.transform(X_test), y_test)),
     }

@@ -27,8 +27,6 @@ POOL_ROWS, MOST_PICKS = 1800, 600
 POWER = 0.3
 # r is this share of the mean variance, as in the penalty that holds the rows of a task.
 _RIDGE = 0.3
-# A Gram matrix of the picks, which has a unit diagonal, is solved with this much added to it.
-_DAMPING = 0.3
 _TINY = 1e-100
 
 
@@ -86,8 +84,9 @@ def covering_rows(
 ) -> tuple[Array, Array]:
     """Cover these ``rows`` of a fit with ``quota[c]`` rows of each code c; a regressor's are all 0.
 
-    Returns their sorted positions in ``rows``, and the importance that each stands for. Pass
-    ``own_targets`` if a model will learn from the targets of the picks as they are.
+    Returns their sorted positions in ``rows``, and for each the summed importance of the rows that
+    are most like it, itself included. Pass ``own_targets`` if a model will learn from the targets
+    of the picks as they are.
     """
     whole, stands_for = _misfit(fit) if own_targets else None, np.full(len(rows), np.nan)
     pools = _pools(importance, codes, quota, rng)
@@ -96,25 +95,11 @@ def covering_rows(
         kernel, spread = correlations(fit, at, codes[pool])
         misfit = whole and Misfit(whole.z[at], np.maximum(whole.reach[at] * spread, _TINY))
         picks = cover(kernel, counts, codes[pool], shares.sum(), shares, misfit)
-        stands_for[pool[picks]] = _handed(kernel, counts, picks)
+        nearest = kernel[:, picks].argmax(1)
+        nearest[picks] = np.arange(len(picks))
+        stands_for[pool[picks]] = np.bincount(nearest, counts)
     picked = np.flatnonzero(~np.isnan(stands_for))
     return picked, stands_for[picked]
-
-
-def _handed(kernel: Array, importance: Array, picks: Array) -> Array:
-    """The importance that each pick needs, for the picks to have the curvature of all the rows.
-
-    Each takes that of the rows most like it. A damped least-squares step on the sums of the rows'
-    outer products then corrects those totals, since no row lies exactly along its pick.
-    """
-    nearest = kernel[:, picks].argmax(1)
-    nearest[picks] = np.arange(len(picks))
-    totals, overlap = np.bincount(nearest, importance), kernel[picks] ** 2
-    gram = overlap[:, picks]
-    totals += np.linalg.solve(
-        gram + _DAMPING * np.eye(len(picks)), overlap @ importance - gram @ totals
-    )
-    return np.asarray(np.maximum(totals, importance[picks] / 4))
 
 
 def _pools(

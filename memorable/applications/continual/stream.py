@@ -21,6 +21,8 @@ from memorable.rows import Matrix
 
 # A class with less than this share of a row's target gets no copy of the row.
 _LEAST_SHARE = 1e-8
+# Under coverage, a batch adds to the memory's total weight between 1 and this many times its own.
+_MOST_GROWTH = 4
 
 
 @stored("stream.state")
@@ -41,7 +43,7 @@ class Stream:
         copies = Copies.of(pool.target, pool.weight, settings)
         if copies.can_be_fitted:
             model = _fit(pool, copies, None if past is None else past.model, settings)
-        kept, chance = _keep(model, pool, copies, settings)
+        kept, chance = _keep(model, pool, copies, settings, batch.weight.sum())
         memory = dataclasses.replace(pool.take(kept), weight=pool.weight[kept] / chance)
         if model is not None and len(kept) < len(pool):
             target = hand_over(unwrap(model).fit, copies.row, pool, kept, chance)
@@ -99,7 +101,9 @@ class Copies:
         return X[self.row], self.y, self.weight
 
 
-def _keep(model: Any, pool: Records, copies: Copies, settings: Settings) -> tuple[Array, Array]:
+def _keep(
+    model: Any, pool: Records, copies: Copies, settings: Settings, new_weight: float
+) -> tuple[Array, Array]:
     """The sorted positions of the rows that stay, and what each one's weight is divided by."""
     size, rng = settings.memory_size, settings.rng
     if model is None or settings.criterion == "random" or size >= len(pool):
@@ -112,8 +116,10 @@ def _keep(model: Any, pool: Records, copies: Copies, settings: Settings) -> tupl
     rows = np.searchsorted(copies.row, np.arange(len(pool)))
     kept, stands_for = covering_rows(unwrap(model).fit, rows, pool.codes, share, quota, rng)
     chance = share[kept] / stands_for
-    # The total weight is kept. Otherwise an error in it would compound from call to call.
-    return kept, chance * (pool.weight[kept] / chance).sum() / pool.weight.sum()
+    # Extra weight makes up for the directions that a small memory misses. But it would compound
+    # from call to call, and drown the later batches.
+    total, least = (pool.weight[kept] / chance).sum(), pool.weight.sum()
+    return kept, chance * total / np.clip(total, least, least + (_MOST_GROWTH - 1) * new_weight)
 
 
 def _fit(pool: Records, copies: Copies, last: Any, settings: Settings) -> Any:
