@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import xgboost
 from lightgbm import LGBMClassifier, LGBMRegressor, early_stopping
 from scipy.special import expit, log_softmax, logit, softmax
 from sklearn.base import clone, is_classifier
@@ -19,6 +20,12 @@ SKLEARN = {"n_estimators": 6, "learning_rate": RATE, "max_depth": 2, "min_sample
 HIST = {"max_iter": 6, "learning_rate": RATE, "max_depth": 2}
 LIGHT = {"n_estimators": 6, "learning_rate": RATE, "max_depth": 2, "verbose": -1, "n_jobs": 1}
 XGB = {"n_estimators": 6, "learning_rate": RATE, "max_depth": 2, "n_jobs": 1}
+# XGBoost 3.1 starts several classes from their shares, and not from the logarithms of those.
+XGB_CLASSES = {
+    "l2": 1,
+    "factor": 2,
+    "link": np.array if xgboost.__version__[:4] == "3.1." else np.log,
+}
 
 
 def leaves_and_scores(model, X):
@@ -47,11 +54,13 @@ def derivatives(kind, f, y, power):
     return seen - expected, (power - 1) * seen + (2 - power) * expected
 
 
-def replay(kind, leaves, y, w, *, l2=0, l1=0, factor=1, cap=np.inf, power=1, start=None):
+def replay(
+    kind, leaves, y, w, *, l2=0, l1=0, factor=1, cap=np.inf, power=1, start=None, link=np.log
+):
     """The scores of the training rows and then the queries, with these weights."""
     n, width, mean = len(y), y.shape[1], w @ y / w.sum()
     if start is None:
-        start = {"real": np.array, "binary": logit}.get(kind, np.log)(mean)
+        start = {"real": np.array, "binary": logit}.get(kind, link)(mean)
     f = np.tile(start - np.mean(start) * (width > 1), (len(leaves), 1))
     for trees in np.split(leaves, leaves.shape[1] // width, axis=1):
         r, h = derivatives(kind, f[:n], y, power)
@@ -95,7 +104,7 @@ CASES = [
     ),
     ("positive", XGBRegressor(**XGB, objective="reg:gamma"), {"l2": 1, "power": 2}),
     ("binary", XGBClassifier(**XGB, reg_alpha=1), {"l2": 1, "l1": 1}),
-    ("classes", XGBClassifier(**XGB), {"l2": 1, "factor": 2}),
+    ("classes", XGBClassifier(**XGB), XGB_CLASSES),
 ]
 
 
@@ -140,7 +149,7 @@ def test_the_latent_of_probabilities_is_their_logarithm():
     model = XGBClassifier(**XGB).fit(X, y, sample_weight=w)
     leaves = model.apply(np.r_[X, queries])
     full, without = (
-        log_softmax(replay("classes", leaves, np.eye(3)[y], each, l2=1, factor=2)[-6:], axis=1)
+        log_softmax(replay("classes", leaves, np.eye(3)[y], each, **XGB_CLASSES)[-6:], axis=1)
         for each in (w, np.r_[0, w[1:]])
     )
     found = from_fitted(model, X, y, w).influence(queries, output="latent")[:, 0]

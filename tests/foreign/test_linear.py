@@ -50,7 +50,7 @@ def error(found, true):
     [
         ("real", sk.LinearRegression(), 1e-8),
         ("several", sk.Ridge(30), 1e-8),
-        ("real", sk.Ridge([30.0], fit_intercept=False), 1e-8),
+        ("real", sk.Ridge(np.array([30.0]), fit_intercept=False), 1e-8),
         ("binary", sk.RidgeClassifier(30, class_weight={"no": 1, "yes": 3}), 1e-8),
         ("classes", sk.RidgeClassifier(30), 1e-8),
         ("binary", sk.LogisticRegression(C=0.1, **TIGHT), 0.02),

@@ -123,6 +123,6 @@ def _in_coefficients(fit: LinearFit, weights: Tensor) -> Tensor:
 def _drift(fit: LinearFit) -> Tensor:
     """``fit.drift`` in the intercept and coefficients, ``(C, 1 + d)``."""
     n_outputs, d = fit.coef.shape
-    drift = fit.drift(sparse.eye_array(d + 1, d, k=-1, format="csr"))
+    drift = fit.drift(sparse.csr_array(sparse.eye(d + 1, d, k=-1)))
     drift = (drift + to_tensor(np.zeros((d + 1, n_outputs)), fit.device)).cpu().T
     return torch.cat([drift[:, :1], drift[:, 1:] - drift[:, :1]], 1)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -71,6 +72,10 @@ class Booster(ABC):
     def start(self, X: Any, level: Array) -> Array:
         """The score ``(C,)`` before any tree, for rows whose best constant is ``level``."""
         return level * self.fits_start
+
+    def start_moves(self, start: Array, of_level: Array, of_mean: Array) -> Array:
+        """How ``start`` moves, given the moves of the best constant and of the mean target."""
+        return of_level * self.fits_start
 
     def class_weights(self, codes: Array) -> Array:
         """The factor that ``fit`` put on each class, given the classes of its rows."""
@@ -167,9 +172,13 @@ class LightGBM(Booster):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        # A booster that is read back from text has every parameter, under its main name.
+        # The text of a booster has every parameter, under its main name.
         text = model.booster_.model_to_string()
-        self._params = type(model.booster_)(model_str=text).params
+        pairs = re.findall(r"^\[(\w+): (.*)\]$", text, re.MULTILINE)
+        self._params: dict[str, Any] = {
+            name: float(value) if re.fullmatch(r"-?\d[\d.e+-]*", value) else value
+            for name, value in pairs
+        }
         lines = (line for line in text.splitlines() if line.startswith("leaf_value="))
         self._values = [np.array(line.partition("=")[2].split(), dtype=float) for line in lines]
 
@@ -263,6 +272,13 @@ class XGBoost(Booster):
 
     def start(self, X: Any, level: Array) -> Array:
         return self._base(X, _sum_leaves(self.model.apply(X), self._values, self._width)[1])
+
+    def start_moves(self, start: Array, of_level: Array, of_mean: Array) -> Array:
+        # Several classes start from centred logits. In a model from version 3.1 they start from
+        # their shares, and in an older one from 0.5 each. The sum tells which.
+        if self.n_classes > 2 and start.sum() > 0.5:
+            of_level = of_mean * (start.sum() < 1.25)
+        return super().start_moves(start, of_level, of_mean)
 
     def _base(self, X: Any, sums: Array) -> Array:
         """What the scores have beyond the leaves. Its stored form differs between versions."""

@@ -125,9 +125,11 @@ class Boosting(Ensemble):
         mean = (weight * rows.target).sum(0) / weight.sum()
         with np.errstate(all="ignore"):  # the only row of a class has no finite effect
             level = best(mean)
-            moves = best(mean + change * (rows.target - mean) / (weight.sum() + change)) - level
-        moves = np.nan_to_num(moves, posinf=0, neginf=0) * booster.fits_start
-        return booster.start(rows.X, np.nan_to_num(level, posinf=0, neginf=0)), moves
+            shift = change * (rows.target - mean) / (weight.sum() + change)
+            found = (level, best(mean + shift) - level, shift)
+        level, moves, shift = (np.nan_to_num(each, posinf=0, neginf=0) for each in found)
+        start = booster.start(rows.X, level)
+        return start, booster.start_moves(start, moves, shift)
 
     def _derivatives(self, scores: Array, nudge: float = 0.0) -> tuple[Array, Array]:
         """Each output's residual and its own curvature. A class is taken against all the others."""
