@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from packaging.version import Version
 from scipy import sparse
+from sklearn import __version__ as sklearn_version
 from sklearn import config_context
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
@@ -201,6 +203,9 @@ def piped(model):
 @pytest.mark.parametrize("request_", ["off", None, True, "precision"])
 def test_sample_weights_reach_the_model_by_every_route(wrap, request_):
     model, X, y = make("ridge")
+    searches_a_pipeline = "estimator__steps" in " ".join(wrap(model).get_params())
+    if request_ is True and searches_a_pipeline and Version(sklearn_version) < Version("1.8"):
+        pytest.skip("This scikit-learn cannot route weights to the score of a searched Pipeline.")
     weight = np.linspace(0.1, 3, 40)
 
     def results(model):

@@ -177,7 +177,7 @@ def test_bad_input_is_named():
         (LogisticRegression(), True),
         (RidgeClassifier(), True),
         (GridSearchCV(make_pipeline(StandardScaler(), LogisticRegression()), {}, cv=2), True),
-        (LogisticRegression(l1_ratio=1, solver="saga", tol=0.01), False),
+        (LogisticRegression(penalty="elasticnet", l1_ratio=1, solver="saga", tol=0.01), False),
         (BOOSTED, False),
         (make_imbalanced(SMOTE(), LogisticRegression()), False),
         (GridSearchCV(Pipeline([("last", RidgeClassifier())]), {"last": [BOOSTED]}, cv=2), False),
