@@ -45,33 +45,33 @@ Keeping a few rows
 
 The ``few_rows`` case fits a model on 5,000 random training rows, lets ``MemorableSampler`` keep some, and
 trains the model again on those. The figures are test accuracy, or R² for California housing, as means over
-five seeds. Random rows keep the classes' shares. The standard errors are at most 0.007 for coverage and
+five seeds. Random rows keep the classes' shares. The standard errors are at most 0.006 for coverage and
 0.014 for random rows.
 
 =========================== ===== ====== ============ ============= ======== =============
 Model, and score with 5,000 Kept  Random Top leverage Weighted draw Coverage Equal weights
 =========================== ===== ====== ============ ============= ======== =============
-CIFAR-10 features, logistic 50    0.598  0.201        0.380         0.652    0.630
-0.837                       250   0.729  0.434        0.691         0.753    0.746
-\                           1,500 0.808  0.812        0.818         0.816    0.798
-MNIST, MLP                  50    0.677  0.124        0.510         0.718    0.758
-0.943                       250   0.830  0.424        0.783         0.839    0.859
-\                           1,500 0.904  0.941        0.933         0.940    0.907
-Adult, logistic             50    0.815  0.643        0.800         0.829    0.829
-0.851                       250   0.830  0.825        0.825         0.837    0.837
-\                           1,500 0.847  0.850        0.850         0.846    0.845
-California, ridge           50    0.577  0.417        0.556         0.633
-0.636                       250   0.613  0.521        0.625         0.635
+CIFAR-10 features, logistic 50    0.598  0.201        0.380         0.654    0.632
+0.837                       250   0.729  0.434        0.691         0.758    0.752
+\                           1,500 0.808  0.812        0.818         0.822    0.805
+MNIST, MLP                  50    0.677  0.125        0.534         0.716    0.752
+0.944                       250   0.830  0.425        0.784         0.845    0.857
+\                           1,500 0.904  0.943        0.932         0.939    0.912
+Adult, logistic             50    0.815  0.643        0.800         0.836    0.835
+0.851                       250   0.830  0.825        0.825         0.846    0.847
+\                           1,500 0.847  0.850        0.850         0.848    0.849
+California, ridge           50    0.577  0.417        0.556         0.634
+0.636                       250   0.613  0.521        0.625         0.636
 \                           1,500 0.630  0.598        0.635         0.636
-California, GP              50    0.597  0.138        0.519         0.616
+California, GP              50    0.597  0.138        0.519         0.620
 0.746                       250   0.665  0.422        0.662         0.705
-\                           1,500 0.729  0.685        0.731         0.731
+\                           1,500 0.729  0.685        0.731         0.732
 =========================== ===== ====== ============ ============= ======== =============
 
 The last column is coverage with equal weights in place of lambda. For a regressor that is the same rule.
 
-Coverage makes a model too sure where classes overlap. With 1,500 rows of Adult, its test log-loss is 0.474,
-against 0.332 for random rows. On CIFAR-10 and MNIST its log-loss is lower than random's at every size.
+The classifiers' test log-loss is lower with coverage than with random rows in every case but one: with
+1,500 rows of Adult, both have 0.332.
 
 Wrong labels
 ~~~~~~~~~~~~
@@ -171,7 +171,8 @@ Harmful rows, groups and new rows
 
 ``python examples/benchmarks/bench_questions.py DATA``. The ``harmful`` case flips a tenth of the labels,
 drops as many rows by ``metric_influence``, and scores on rows that the choice did not see. A figure is
-the gain in log-loss, where 100% is what dropping exactly the flipped rows gains. It is a mean over five seeds.
+the gain in log-loss, where 100% is what dropping exactly the flipped rows gains. It is a mean over five
+seeds.
 
 ================= =========== ================
 Data              All at once In four rounds

@@ -5,9 +5,10 @@ Continual learning
 seeds. The settings are at the top of the script. They were chosen with ``--validate``, which leaves the
 test rows alone.
 
-The first table has the test accuracy in percent, averaged over all the tasks after the last one is learned. Split MNIST has 5 tasks, known at test time, and
-keeps 40 rows of each. Permuted MNIST has 10 tasks and one output layer, and keeps 200 rows of each. There are five seeds
-for coverage and for the small random memory, and otherwise three.
+The first table has the test accuracy in percent, averaged over all the tasks after the last one is
+learned. Split MNIST has 5 tasks, known at test time, and keeps 40 rows of each. Permuted MNIST has 10
+tasks and one output layer, and keeps 200 rows of each. There are five seeds for coverage and for the
+small random memory, and otherwise three.
 
 =========================================== =============== ===============
 Memory                                      Split           Permuted
@@ -25,8 +26,8 @@ Joint training on all tasks                 99.80 ± 0.02    97.19 ± 0.09
 
 Compared on the same seeds, a small memory chosen by coverage beats a random one by 0.38 points on split
 MNIST and 0.43 on permuted. The standard errors are 0.09 and 0.13. Lambda adds 0.09 and -0.06 to equal
-weights, which is within the noise. Choosing
-by coverage adds under a tenth to the time of a run. Pan et al. published 99.3 and 94.8.
+weights, which is within the noise. Choosing by coverage adds under a tenth to the time of a run. At the
+usual memory, Pan et al. published 99.3 and 94.8.
 
 On split MNIST, ``anchor`` alone reaches 95.9 ± 2.1. The published penalty (``hold="mean", anchor=0``)
 reaches 90.0 ± 1.4, or 96.9 ± 1.5 with random rows, under our training settings, which are not those of
@@ -59,9 +60,10 @@ come sorted by their first column, over five seeds.
 ================================== ============= ============= ============= ========
 Model, and its test error          Coverage      Leverage      Random        All rows
 ================================== ============= ============= ============= ========
-California GP, RMSE                0.674 ± 0.029 0.684 ± 0.016 0.700 ± 0.022 0.576
-Adult logistic, log-loss           0.337 ± 0.004 0.343 ± 0.008 0.343 ± 0.003 0.322
-CIFAR-10 logistic, log-loss        0.736 ± 0.014 0.786 ± 0.005 0.866 ± 0.044 0.603
+California GP, RMSE                0.668 ± 0.015 0.684 ± 0.016 0.700 ± 0.022 0.576
+California ridge, RMSE             0.690 ± 0.001 0.691 ± 0.001 0.700 ± 0.007 0.689
+Adult logistic, log-loss           0.335 ± 0.004 0.343 ± 0.008 0.343 ± 0.003 0.322
+CIFAR-10 logistic, log-loss        0.752 ± 0.010 0.786 ± 0.005 0.866 ± 0.044 0.603
 ================================== ============= ============= ============= ========
 
 The CIFAR-10 rows are the first 32 principal components of the features. Only there is the gain of coverage

@@ -4,10 +4,11 @@ Datamodels
 Speed
 ~~~~~
 
-``python examples/benchmarks/bench_datamodel_speed.py DATA``. The table compares models
-trained per second. Our rate is ``n_subsets`` over the time of the whole ``fit`` at its defaults. That time
-includes the full fit, the guide, the held-out subsets and the estimate. The loop only fits and predicts, on
-one thread or on all, whichever is faster. Logistic regression is a median of three runs, ridge of five, and the others ran once.
+``python examples/benchmarks/bench_datamodel_speed.py DATA``. The table compares models trained per
+second. Our rate is ``n_subsets`` over the time of the whole ``fit`` at its defaults. That time includes
+the full fit, the guide, the held-out subsets and the estimate. The loop only fits and predicts, on one
+thread or on all, whichever is faster. Logistic regression is a median of three runs, ridge of five, and
+the others ran once.
 
 ============================================== ========== ============== =====
 Model; base rows + candidates; subsets         Per second The loop       Ratio

@@ -2,9 +2,9 @@ Linear models
 -------------
 
 ``python examples/benchmarks/bench_linear.py DATA``. Our time always covers the fit, the leverage and
-leave-one-out. The data of the ``ridge``, ``binary``, ``poisson`` and ``scaling`` cases is Gaussian, with 100
-features. Ridge times are medians of 5 or 7 runs, ``binary`` and ``poisson`` of 3, and breast cancer of 5; the rest ran
-once.
+leave-one-out. The data of the ``ridge``, ``binary``, ``poisson`` and ``scaling`` cases is Gaussian, with
+100 features. Ridge times are medians of 5 or 7 runs, ``binary`` and ``poisson`` of 3, and breast cancer
+of 5; the rest ran once.
 
 .. list-table::
    :header-rows: 1
