@@ -149,7 +149,10 @@ class ExplanationDisplay(Display):
         for bar in np.array(self.artists_)[side == "opposes"]:
             bar.set(hatch="//", edgecolor="white", linewidth=0)
         shown = dict(zip(side, bars, strict=True))
-        ax.legend(shown.values(), shown)
+        # The longest bar is at one end, which leaves room on its side at the other.
+        longest = abs(effect).argmax()
+        end = "lower" if side[longest] == "supports" else "upper"
+        ax.legend(shown.values(), shown, loc=f"{end} {'right' if effect[longest] > 0 else 'left'}")
 
     def _draw_images(self, ax: Any, cmap: Any) -> None:
         side, tiles = self.table["side"].to_numpy(), as_images(self.images)
