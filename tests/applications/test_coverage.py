@@ -82,7 +82,9 @@ def test_the_correlations_are_those_of_the_margins_under_a_dense_posterior():
     gradients = np.einsum("nc,ncp->np", along, oracle.jacobian)
     kernel = gradients @ oracle.inverse_hessian() @ gradients.T
     expected = kernel / np.sqrt(np.outer(kernel.diagonal(), kernel.diagonal()))
-    assert_allclose(coverage.correlations(model._fit, np.arange(30), y)[0], expected, atol=1e-6)
+    found, spread = coverage.correlations(model._fit, np.arange(30), y)
+    assert_allclose(found, expected, atol=1e-6)
+    assert_allclose(spread**2, kernel.diagonal(), rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -134,6 +134,22 @@ def test_influence_is_the_finite_difference_with_the_splits_fixed(kind, model, r
         assert np.linalg.norm(found[:, rows] - true) < tolerance * np.linalg.norm(true)
 
 
+@pytest.mark.parametrize("link", [np.array, lambda mean: np.full(3, 0.5)], ids=["3.1", "older"])
+def test_the_first_score_of_an_older_xgboost_moves_by_its_own_rule(link):
+    X, y, _, queries = problem("classes")
+    target, w = np.eye(3)[coded("classes", y)], np.r_[1e-3, np.ones(len(y) - 1)]
+    model = XGBClassifier(**XGB, base_score=link(w @ target / w.sum()).tolist())
+    model.fit(X, target.argmax(1), sample_weight=w)
+    model.base_score = None  # as if that version had chosen it
+    leaves, rule = model.apply(np.r_[X, queries]), XGB_CLASSES | {"link": link}
+    full, without = (
+        log_softmax(replay("classes", leaves, target, each, **rule)[-6:], axis=1)
+        for each in (w, np.r_[0, w[1:]])
+    )
+    found = from_fitted(model, X, target.argmax(1), w).influence(queries, output="latent")[:, 0]
+    np.testing.assert_allclose(found, full - without, atol=1e-3 * np.abs(found).max())
+
+
 def test_lightgbm_itself_refits_its_leaves_to_the_same_change():
     X, y, _, queries = problem("real")
     model = LGBMRegressor(**LIGHT, boost_from_average=False).fit(X, y - 50)
