@@ -47,7 +47,7 @@ def dispersion_without(fit: Fit, features: Features, penalty: Tensor, weights: T
 def _squares(fit: Fit) -> tuple[Tensor, Tensor]:
     """Each row's weighted squared Pearson residual ``(n, C)``, and whether it counts ``(n, 1)``."""
     found, weight = fit.scores.linearization, fit.scores.weight[:, None]
-    expected = fit.likelihood.curvature(found.latent).diagonal(dim1=1, dim2=2)
+    expected = fit.likelihood.curvature_diagonal(found.latent)
     return weight * found.residual**2 / expected, (weight > 0).double()
 
 
