@@ -1,13 +1,15 @@
 """Choosing a device, and the one crossing between NumPy and torch.
 
-Fitted state always rests on the CPU and moves to the device for the length of a call. That is
-why a model fitted on a GPU unpickles and works on a machine without one.
+Fitted state always has its home on the CPU, so a model fitted on a GPU unpickles and works on a
+machine without one. A copy stays on the device between calls, until memory there runs short.
 """
 
 import dataclasses
 import re
 import threading
 import warnings
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any, TypeAlias, TypeVar, cast
@@ -29,6 +31,8 @@ T = TypeVar("T")
 _FIRST_USE = threading.Lock()
 # How CUDA, its libraries and the CPU's allocators say so in a plain RuntimeError.
 _OUT_OF_MEMORY = re.compile("out of memory|ALLOC(ATION)?_FAILED|DefaultCPUAllocator|bad_alloc")
+# By the ``id`` of some state on the CPU: what is kept of it on each other device.
+_KEPT: dict[int, dict[torch.device, Any]] = {}
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
@@ -114,11 +118,14 @@ def as_output(values: Tensor) -> Array:
 def move(state: T, device: torch.device) -> T:
     """``state`` with its tensors on ``device``; the original is left as it is.
 
-    It looks inside dataclasses, dicts, lists, tuples and torch modules.
+    It looks inside dataclasses, dicts, lists, tuples and torch modules, unless they have a
+    ``moved_to`` of their own.
     """
     moved: Any = state
     if isinstance(state, Tensor):
         moved = state.to(device)
+    elif hasattr(type(state), "moved_to"):
+        moved = moved.moved_to(device)
     elif isinstance(state, torch.nn.Module):
         if any(t.device != device for t in (*state.parameters(), *state.buffers())):
             moved = duplicate(state).to(device)
@@ -130,3 +137,30 @@ def move(state: T, device: torch.device) -> T:
     elif type(state) in (list, tuple):
         moved = type(moved)(move(value, device) for value in moved)
     return cast(T, moved)
+
+
+def kept(owner: Any, device: torch.device, make: Callable[[], T]) -> T:
+    """What ``make`` puts on a device, made once while ``owner`` lives. It must not refer to that.
+
+    Nothing is kept for the CPU, which has the owner itself.
+    """
+    if device.type == "cpu":
+        return make()
+    if id(owner) not in _KEPT:
+        weakref.finalize(owner, _KEPT.pop, id(owner), None)
+    copies = _KEPT.setdefault(id(owner), {})
+    if (found := copies.get(device)) is None:
+        with recording():
+            found = copies[device] = make()
+    return cast(T, found)
+
+
+def resident(state: T, device: torch.device) -> T:
+    """``move`` for fitted state, which never changes, and so stays on the device between calls."""
+    return kept(state, device, lambda: move(state, device))
+
+
+def evict(device: torch.device) -> bool:
+    """Drop all that is kept on a device, and say whether there was any."""
+    dropped = [copies.pop(device, None) for copies in list(_KEPT.values())]
+    return any(each is not None for each in dropped)

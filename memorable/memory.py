@@ -9,7 +9,7 @@ import psutil
 import torch
 from scipy import sparse
 
-from memorable.devices import CPU, is_out_of_memory
+from memorable.devices import CPU, evict, is_out_of_memory
 from memorable.rows import Matrix
 
 #: The float64 values that one chunk of intermediate results may hold (32 MB).
@@ -72,8 +72,13 @@ def _free_in_cgroups() -> Iterator[int]:
 
 
 def fits_in_memory(n_bytes: float, device: torch.device = CPU) -> bool:
-    """Whether ``n_bytes`` more can be allocated, with room left to work on them."""
-    return n_bytes < _NEGLIGIBLE_BYTES or _with_spare(n_bytes) <= free_bytes(device)
+    """Whether ``n_bytes`` more can be allocated, with room left to work on them.
+
+    The state that fitted models keep on the device gives way if that helps.
+    """
+    if n_bytes < _NEGLIGIBLE_BYTES or _with_spare(n_bytes) <= free_bytes(device):
+        return True
+    return evict(device) and fits_in_memory(n_bytes, device)
 
 
 def _with_spare(n_bytes: float) -> float:

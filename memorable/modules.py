@@ -1,10 +1,12 @@
-"""Copying torch modules, and differentiating them, whatever state they and torch are in."""
+"""Copying torch modules, lending them other weights, and differentiating them in any state."""
 
 import copy
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,66 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 T = TypeVar("T")
+
+#: Parameters and buffers by name.
+State: TypeAlias = dict[str, Tensor]
+
+_LOCKS: "WeakKeyDictionary[nn.Module, threading.RLock]" = WeakKeyDictionary()
+
+
+def _lock(module: nn.Module) -> threading.RLock:
+    """What keeps other threads out while a module holds weights that are not its own."""
+    return _LOCKS.setdefault(module, threading.RLock())
+
+
+def named_state(module: nn.Module) -> State:
+    """A module's parameters and buffers."""
+    with _lock(module):
+        return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def trained(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that are not frozen."""
+    with _lock(module):
+        return {name: p for name, p in module.named_parameters() if p.requires_grad}
+
+
+class Holding:
+    """Within ``with``, a module computes with ``state`` in place of its own tensors.
+
+    Its layers get other attribute dicts for that time. So a change of mode, a hook, or a tensor
+    that ``forward`` caches never reaches the module. Unlike under ``functional_call``, a backward
+    pass in the block sees the same weights. The block can be entered many times.
+    """
+
+    def __init__(self, module: nn.Module, state: State) -> None:
+        self._module, self._lock = module, _lock(module)
+        with self._lock:
+            lent = {id(own): state[name] for name, own in named_state(module).items()}
+            self._waiting = [(layer, _with(lent, vars(layer))) for layer in module.modules()]
+
+    def __enter__(self) -> nn.Module:
+        self._lock.acquire()
+        self._swap()
+        return self._module
+
+    def __exit__(self, *exception: object) -> None:
+        self._swap()
+        self._lock.release()
+
+    def _swap(self) -> None:
+        waiting, self._waiting = self._waiting, [(x, vars(x)) for x, _ in self._waiting]
+        for layer, attributes in waiting:
+            object.__setattr__(layer, "__dict__", attributes)
+
+
+def _with(lent: dict[int, Tensor], value: Any) -> Any:
+    """A copy of nested containers, with some of the tensors in them replaced."""
+    if type(value) in (dict, OrderedDict):
+        return type(value)({key: _with(lent, each) for key, each in value.items()})
+    if type(value) in (list, tuple, set):
+        return type(value)(_with(lent, each) for each in value)
+    return lent.get(id(value), value)
 
 
 @contextmanager
@@ -41,7 +103,8 @@ class Detaching(TorchFunctionMode):
 def duplicate(value: T) -> T:
     """A deep copy of a module, or of what holds one, that can be trained and pickled."""
     copies: dict[int, Any] = {}
-    with recording(), Detaching():
+    alone = _lock(value) if isinstance(value, nn.Module) else nullcontext()
+    with alone, recording(), Detaching():
         result = copy.deepcopy(value, copies)
     for each in copies.values():
         if isinstance(each, nn.Module) and parametrize.is_parametrized(each):

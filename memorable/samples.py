@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from memorable.codec import stored
-from memorable.devices import Array
+from memorable.devices import Array, to_numpy, to_tensor
 
 #: What a module takes: one tensor, or tensors by keyword. Rows are along the first axis.
 Batch: TypeAlias = Tensor | dict[str, Tensor]
@@ -45,10 +45,17 @@ class _Columns:
         return {name: column[row] for name, column in self.values.items()}
 
 
+def _on_host(value: Any) -> Any:
+    """A tensor as an array, and anything else as it is. NumPy has no bfloat16."""
+    if not isinstance(value, Tensor):
+        return value
+    return to_numpy(value.float() if value.dtype is torch.bfloat16 else value)
+
+
 def _copy_of(column: Any) -> Any:
     if not np.iterable(column) or isinstance(column, str):
         raise ValueError(f"Each entry of X must hold every row; got {column!r}.")
-    column = column.detach().cpu().numpy() if isinstance(column, Tensor) else column
+    column = _on_host(column)
     try:
         return np.array(column)
     except ValueError:  # rows of unequal length
@@ -137,6 +144,30 @@ class Samples:
                 "augmentation does, so a row has no score of its own. Take the random steps out "
                 "of the dataset and of collate_fn, and pass them as MemorableNet(augment=...)."
             )
+
+
+@stored("samples.loaded")
+@dataclass(frozen=True, eq=False)
+class Loaded:
+    """Rows that were read once and are held as one batch, on any device."""
+
+    batch: Batch
+
+    @property
+    def shape(self) -> tuple[int]:
+        """Their number."""
+        return (len(tensors_of(self.batch)[0]),)
+
+    def __getitem__(self, rows: slice | Array | Tensor) -> "Loaded":
+        if isinstance(rows, slice):
+            return Loaded(mapped(lambda each: each[rows], self.batch))
+        device = tensors_of(self.batch)[0].device
+        index = rows if isinstance(rows, Tensor) else to_tensor(rows, device, torch.int64)
+        return Loaded(mapped(lambda each: each.index_select(0, index), self.batch))
+
+    def load(self) -> Batch:
+        """The batch itself, which must not be written to."""
+        return self.batch
 
 
 def is_dataset(X: Any) -> bool:
@@ -234,7 +265,7 @@ def _without_text(item: Any) -> Any:
 
 
 def _stacked(rows: list[Any]) -> Tensor:
-    values = [each.detach().cpu().numpy() if isinstance(each, Tensor) else each for each in rows]
+    values = [_on_host(each) for each in rows]
     if len(shapes := {np.shape(each) for each in values}) > 1:
         raise ValueError(
             f"The rows differ in shape, as {shapes.pop()} and {shapes.pop()} do. Pass a collate_fn "

@@ -3,6 +3,7 @@
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -42,7 +43,9 @@ def test_no_recurrent_layer_is_differentiated_in_eval_mode(kind, monkeypatch):
 
     model = net.fit(X, y)  # the first look at a module is always on the CPU
     network = model._fit.network
-    monkeypatch.setattr("memorable.families.net.probe.describe", lambda *arguments: network)
+    monkeypatch.setattr(
+        "memorable.families.net.probe.describe", lambda module, *_: replace(network, module=module)
+    )
     with nn.modules.module.register_module_forward_hook(as_cudnn):
         assert_allclose(net.fit(X, y).predict_latent(X)[0], network.latent(X))
         MemorablePast(net, memory_size=4).partial_fit(X, y).partial_fit(X + 1, y)

@@ -74,6 +74,15 @@ NETS = {
     "dropout": (rows(), {"module": mlp, "module__dropout": 0.2}),
     "convolutions": (rows(60, (2, 4, 4)), {"module": cnn}),
     "vmap": (rows(), {"module": lambda: Wrapped(mlp(dropout=0.2))}),
+    "augment and momentum": (
+        rows(),
+        {
+            "augment": lambda x: x + torch.rand_like(x),
+            "optimizer": torch.optim.SGD,
+            "optimizer__momentum": 0.9,
+            "optimizer__weight_decay": 0.01,
+        },
+    ),
     "two targets": ((rows()[0], rows()[0][:, :2]), {"likelihood": "gaussian"}),
 }
 

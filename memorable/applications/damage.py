@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from memorable.applications.retrained import Retrained
 from memorable.devices import Array
+from memorable.estimators.base import scoring_on_demand
 from memorable.estimators.clones import fit_clone
 from memorable.estimators.unwrap import Subject, final_model, is_fitted, unwrap
 from memorable.fit import CRITERIA, Fit
@@ -192,7 +193,8 @@ class _Trial:
         kept = np.delete(np.arange(count_rows(X)), subject.positions[rows])
         weight = None if weight is None else weight[kept]
         X, y = _safe_indexing(X, kept), _safe_indexing(y, kept)
-        return self.score(fit_clone(estimator, X, y, weight, seed))
+        with scoring_on_demand():
+            return self.score(fit_clone(estimator, X, y, weight, seed))
 
     def score(self, fitted: Any) -> float:
         return float(self.scorer(fitted, self.X_test, self.y_test))

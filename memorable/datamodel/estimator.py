@@ -337,6 +337,11 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         n_draws = math.ceil(self._forecast.draws_for(correlation))
         return max(0, n_draws * (2 if self.paired_ else 1) - self.n_subsets_)
 
+    def __dir__(self) -> list[str]:
+        # A notebook's repr reads all that is listed, and these are computed when they are read.
+        names = set(object.__dir__(self)) - {"residuals_", "leverage_", "lambda_"}
+        return sorted(name for name in names if hasattr(self, name))
+
     def __sklearn_is_fitted__(self) -> bool:
         return "estimator_" in vars(self)
 

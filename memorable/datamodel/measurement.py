@@ -22,6 +22,7 @@ from memorable.datamodel.storage.checkpoint import prepare_folder
 from memorable.datamodel.subsets import Stream, seeds
 from memorable.datamodel.weights.tally import Columns
 from memorable.devices import resolve_device
+from memorable.estimators.base import scoring_on_demand
 from memorable.estimators.clones import fit_clone
 
 
@@ -46,7 +47,8 @@ def measure(
     if earlier is None:
         first = seeds(seed, Stream.FULL_FIT, 0, 1)[0]
         data = problem.X, problem.y, problem.sample_weight
-        fitted = fit_clone(datamodel.estimator, *data, first, keep_seeds=True)
+        with scoring_on_demand():
+            fitted = fit_clone(datamodel.estimator, *data, first, keep_seeds=True)
     else:
         fitted = earlier
     q, verbose = settings.inclusion_prob, bool(datamodel.verbose)

@@ -1,6 +1,9 @@
 """The one base class of the estimators: validate, tune a ``Trainer``, keep its ``Fit``, answer."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -33,6 +36,25 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _FEWER_QUERIES = "Pass fewer queries at a time."
+
+# The fitted attributes that need a fit's scores.
+_SCORES: dict[str, Callable[[Fit], Array]] = {
+    "residuals_": lambda fit: as_output(fit.scores.linearization.residual),
+    "leverage_": lambda fit: fit.leverage,
+    "lambda_": lambda fit: fit.curvature_trace,
+    "loo_unreliable_": lambda fit: fit.unreliable,
+}
+_SCORES_WAIT = ContextVar("scores_wait", default=False)
+
+
+@contextmanager
+def scoring_on_demand() -> Iterator[None]:
+    """Models that are fitted within compute their rows' scores only if those are read."""
+    token = _SCORES_WAIT.set(True)
+    try:
+        yield
+    finally:
+        _SCORES_WAIT.reset(token)
 
 
 def likelihood_name(model: "MemorableModel") -> str:
@@ -91,9 +113,23 @@ class MemorableModel(WhatIf, VersionedEstimator, ABC):
 
     def _keep(self, fit: Any) -> None:
         """Keep a fit, and set the attributes that describe it."""
-        self.residuals_ = as_output(fit.scores.linearization.residual)
-        self.leverage_, self.lambda_ = fit.leverage, fit.curvature_trace
-        self._fit, self.loo_unreliable_ = fit, fit.unreliable
+        self._fit = fit
+        for name in _SCORES:
+            self.__dict__.pop(name, None)
+        if not _SCORES_WAIT.get():
+            self.__dict__.update({name: read(fit) for name, read in _SCORES.items()})
+
+    def _warn_of_scores(self) -> None:
+        """Say, once after a fit, what makes its scores doubtful."""
+        self._fit.warn_if_undefined()
+
+    if not TYPE_CHECKING:  # or any misspelt name would pass
+
+        def __getattr__(self, name: str) -> Any:
+            fit = vars(self).get("_fit")
+            if name in _SCORES and fit is not None and fit.has_scores:
+                return _SCORES[name](fit)
+            return object.__getattribute__(self, name)  # which raises, in a descriptor's own words
 
     # Fitting
 
@@ -119,7 +155,8 @@ class MemorableModel(WhatIf, VersionedEstimator, ABC):
         self.device_ = str(self._check_setup())
         trainer = self._tune(*self._read(X, y, sample_weight))
         self._keep(trainer.train(trainer.data.weight))
-        self._fit.warn_if_undefined()
+        if not _SCORES_WAIT.get():
+            self._warn_of_scores()
         return self
 
     def _check_setup(self) -> torch.device:

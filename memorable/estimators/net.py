@@ -1,6 +1,5 @@
 """``MemorableNet``."""
 
-import copy
 from dataclasses import replace
 from typing import Any, Self
 
@@ -19,7 +18,7 @@ from memorable.families.net.trainer import NetFit, NetTrainer
 from memorable.families.net.treatment import named_layers, weaker_layers
 from memorable.fit import Data, Trainer
 from memorable.likelihoods import Likelihood
-from memorable.modules import Detaching
+from memorable.modules import Detaching, duplicate
 from memorable.rows import Rows
 from memorable.samples import Samples, check_same_form, one_tensor
 
@@ -42,7 +41,8 @@ class MemorableNet(MemorableModel):
         The first makes a classifier, and the others a regressor.
     prior_precision : float or "evidence", default=1.0
         The penalty on the weights. For a mean loss trained with ``weight_decay``, it is that
-        times the number of rows. ``"evidence"`` picks it by the Laplace marginal likelihood,
+        times the number of rows. An optimizer's own weight decay takes the place of the default,
+        and adds to any other number. ``"evidence"`` picks it by the Laplace marginal likelihood,
         which takes up to seven trainings unless ``max_epochs=0``.
     noise : float or "auto", default="auto"
         The variance of a Gaussian likelihood, in the units of ``y`` squared. ``"auto"`` estimates
@@ -69,7 +69,7 @@ class MemorableNet(MemorableModel):
     batch_size : int or "auto", default="auto"
         -1 is all the rows. ``"auto"`` is all of up to 256 rows, then 128, and 512 past 100,000.
     optimizer : torch optimizer class, default=None
-        Adam by default. It must have no weight decay of its own.
+        Adam by default. Its own weight decay, times the number of rows, counts as the prior.
     callbacks : list of skorch callbacks, default=None
         They may watch ``"train_loss"``, and with ``validation_fraction`` also ``"valid_loss"``.
     device : str or torch.device, default="auto"
@@ -95,6 +95,10 @@ class MemorableNet(MemorableModel):
         ``train_fn(module, loader)`` trains the module in place, instead of our loop. The loader
         gives shuffled ``(x, y)`` batches, with class positions as ``y``. Set ``prior_precision``,
         ``prior_mean``, ``class_weight`` and ``label_smoothing`` to what your loop uses.
+    precision : {"float32", "bfloat16"}, default="float32"
+        ``"bfloat16"`` rounds the inputs of products, in our training loop and in the gradients
+        behind approximate scores. Weights, losses, predictions and factorisations keep their
+        precision. It is faster only on hardware that has such products.
     **routed : dict
         ``module__*``, ``optimizer__*`` and ``callbacks__*``, as in skorch.
 
@@ -170,6 +174,7 @@ class MemorableNet(MemorableModel):
         augment: Any = None,
         collate_fn: Any = None,
         train_fn: Any = None,
+        precision: str = "float32",
         **routed: Any,
     ) -> None:
         self.module = module
@@ -194,12 +199,13 @@ class MemorableNet(MemorableModel):
         self.augment = augment
         self.collate_fn = collate_fn
         self.train_fn = train_fn
+        self.precision = precision
         self._route(routed)
 
     _routed_names: tuple[str, ...] = ()
     # What a saved model that lacks these stands for.
     classes = class_weight = augment = collate_fn = train_fn = _collate = None
-    prior_mean, label_smoothing = "zero", 0.0
+    prior_mean, label_smoothing, precision = "zero", 0.0, "float32"
     validation_fraction: float | None = None
 
     def _route(self, routed: dict[str, Any]) -> None:
@@ -276,9 +282,12 @@ class MemorableNet(MemorableModel):
             The fitted estimator. If fitting fails, the estimator is left as it was.
         """
         super().fit(X, y, sample_weight)
+        return self
+
+    def _warn_of_scores(self) -> None:
+        super()._warn_of_scores()
         fit = self._fit
         warn_if_unfinished(fit, move(fit.network, fit.device), fit.trainer.recipe)
-        return self
 
     def _check_params(self) -> None:
         check_params(self)
@@ -329,16 +338,18 @@ class MemorableNet(MemorableModel):
     def _carry_on(self, trainer: NetTrainer, last: NetFit) -> Trainer:
         method = Method.choose(self.hessian, last.network, trainer.data, trainer.device)
         recipe = trainer.recipe.starting_from(last.network)
-        return replace(trainer, recipe=recipe, network=last.network, method=method)
+        return replace(trainer, recipe=recipe, network=last.network, method=method, untrained=False)
 
     def _keep(self, fit: NetFit) -> None:
         super()._keep(fit)
         self.net_, self.hessian_ = fit.net, fit.trainer.method.name
-        if fit.net is not None and fit.trainer.trunk is not None:
-            self.net_ = copy.copy(fit.net)
-            self.net_.module = self.net_.module_ = fit.trainer.trunk.with_tail(fit.net.module_)
-            self.net_.tokens_ = fit.trainer.trunk.network.tokens
-        self.prior_precision_ = fit.trainer.recipe.precision
+        if fit.net is not None:  # the user gets a module of their own
+            trunk, module = fit.trainer.trunk, fit.network.module
+            self.net_ = fit.net.around(
+                duplicate(module) if trunk is None else trunk.with_tail(module)
+            )
+            self.net_.tokens_ = (fit if trunk is None else trunk).network.tokens
+        self.prior_precision_ = fit.precision
 
     def __sklearn_clone__(self) -> Any:
         with Detaching():

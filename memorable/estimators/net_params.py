@@ -17,7 +17,7 @@ from memorable.families.net.laplace import HESSIANS
 from memorable.families.net.mlp import MLP
 from memorable.families.net.network import Network
 from memorable.families.net.randomness import draw_seed
-from memorable.families.net.recipe import Recipe
+from memorable.families.net.recipe import Recipe, widened
 from memorable.fit import Data
 from memorable.likelihoods import Gaussian, Likelihood
 from memorable.memory import CHUNK_VALUES, chunks
@@ -47,6 +47,7 @@ def check_params(net: Any) -> None:
         )
     check_number("prior_precision", net.prior_precision, above=0, also=["evidence"])
     check_number("noise", net.noise, above=0, also=["auto"])
+    check_option("precision", net.precision, ("float32", "bfloat16"))
     check_option("hessian", net.hessian, HESSIANS)
     for size in _hidden_sizes(net):
         check_number("Each of hidden_layer_sizes", size, at_least=1, integer=True)
@@ -128,11 +129,13 @@ def write_recipe(net: Any, data: Data, likelihood: Likelihood) -> Recipe:
             likelihood,
             tuple(map(int, _hidden_sizes(net))),
             standardize=net.standardize,
-            full_batch=steps == 1,
+            full_batch=steps == 1 and net.precision == "float32",
         )
     elif isinstance(source, nn.Module):
         eager = getattr(source, "_orig_mod", source)  # what torch.compile wraps
-        source = duplicate(eager).cpu()
+        source = widened(duplicate(eager).cpu())
+    if net.optimizer is torch.optim.LBFGS and net.precision != "float32":
+        raise ValueError("LBFGS needs an exact objective: set precision='float32'.")
     if net.optimizer is torch.optim.LBFGS and steps > 1:
         raise ValueError("LBFGS needs the whole objective at each step: set batch_size=-1.")
     epochs = int(defaults.n_epochs(steps) if net.max_epochs == "auto" else net.max_epochs)
@@ -157,6 +160,7 @@ def write_recipe(net: Any, data: Data, likelihood: Likelihood) -> Recipe:
         from_start=net.prior_mean == "initial",
         augment=net.augment,
         train_fn=net.train_fn,
+        bfloat16=net.precision == "bfloat16",
     )
 
 

@@ -11,18 +11,18 @@ from torch import nn
 from memorable.devices import Array
 from memorable.estimators.inputs import with_class_weights
 from memorable.estimators.net_params import hold_out, with_noise, write_recipe
-from memorable.families.net.footprint import require_room_for_factors, require_room_for_weights
+from memorable.families.net.footprint import require_room_for_factors
 from memorable.families.net.laplace import Method
-from memorable.families.net.mlp import MLP
-from memorable.families.net.probe import describe_forward, describe_recipe
+from memorable.families.net.probe import describe_forward, describe_start
 from memorable.families.net.randomness import draw_seed
 from memorable.families.net.recipe import Recipe
-from memorable.families.net.trainer import NetTrainer
+from memorable.families.net.trainer import NetTrainer, first_module
+from memorable.families.net.training import own_decay
 from memorable.families.net.trunk import Tail, TailSource, Trunk
 from memorable.fit import Data
 from memorable.likelihoods import Likelihood, smoothed
 from memorable.memory import fits_in_memory
-from memorable.modules import duplicate
+from memorable.modules import named_state
 from memorable.samples import Samples, as_rows, is_dataset
 from memorable.validation import check_no_missing_targets
 
@@ -60,55 +60,61 @@ def make_trainer(net: Any, data: Data, likelihood: Likelihood, *, shortcuts: boo
     if net.label_smoothing:
         likelihood = smoothed(len(net.classes_), float(net.label_smoothing))
     recipe = replace(write_recipe(net, data, likelihood), held_out=held_out)
-    if shortcuts and (trunk := _trunk_of(recipe, data)) is not None:
+    module = first_module(recipe)
+    if shortcuts and (trunk := _trunk_of(recipe, module, data)) is not None:
         sees_whole = recipe.augment or recipe.train_fn or recipe.callbacks
-        if sees_whole or not _same_each_time(recipe) or not _fits(trunk):
+        if sees_whole or not _same_each_time(recipe, module) or not _fits(trunk):
             recipe, trunk = replace(recipe, tail=trunk.chain), None
         else:
-            data = replace(data, X=trunk.features(data.X, device))
-            recipe = _of_tail(recipe, trunk, data)
-    network = describe_recipe(recipe, data)
+            data, module = (
+                replace(data, X=trunk.features(data.X, device)),
+                Tail(module, trunk.chain),
+            )
+            source = module if recipe.from_instance else TailSource(recipe.maker, trunk.chain)
+            recipe = replace(recipe, source=source, example=data.X[:2].copy())
+    network = describe_start(recipe, module, data)
+    recipe = _with_own_decay(net, recipe, *own_decay(recipe, network))
     method = Method.choose(net.hessian, network, data, device)
     if method.name == "kron":
         require_room_for_factors(network, device)
     likelihood = with_noise(net, data, likelihood, network)
     recipe = replace(recipe, likelihood=likelihood)
-    trainer = NetTrainer(data, likelihood, net.device_, recipe, network, method, trunk=trunk)
+    trainer = NetTrainer(
+        data, likelihood, net.device_, recipe, network, method, trunk=trunk, untrained=True
+    )
     return trainer.at_best_evidence() if net.prior_precision == "evidence" else trainer
 
 
-def _trunk_of(recipe: Recipe, data: Data) -> Trunk | None:
-    if isinstance(recipe.source, MLP):
-        return None
-    if recipe.from_instance and not _frozen(recipe.source):  # this saves a copy
-        return None
-    module = recipe.build(recipe.seed)
+def _with_own_decay(net: Any, recipe: Recipe, decay: float, decoupled: bool) -> Recipe:
+    """An optimizer's decay takes the place of the default prior, and adds to any other."""
+    if not decay:
+        return recipe
+    if net.prior_precision == "evidence":
+        raise ValueError(
+            "The optimizer's weight decay sets the prior, so 'evidence' cannot choose it. Set "
+            "optimizer__weight_decay=0, or leave prior_precision as it is."
+        )
+    precision = 0.0 if net.prior_precision == 1 and not recipe.from_start else recipe.precision
+    return replace(recipe, precision=precision, weight_decay=decay, decoupled=decoupled)
+
+
+def _trunk_of(recipe: Recipe, module: nn.Module, data: Data) -> Trunk | None:
     if not _frozen(module):
         return None
-    require_room_for_weights(module)
     whole = describe_forward(module, data.X, recipe.likelihood, data.target.shape[1])
     return Trunk.find(whole, data.X)
 
 
-def _same_each_time(recipe: Recipe) -> bool:
+def _same_each_time(recipe: Recipe, module: nn.Module) -> bool:
     """Whether every seed builds the same frozen weights, as a pretrained model's loader does."""
-    frozen = (_frozen(recipe.build(seed)) for seed in (0, 1))
-    return recipe.from_instance or all(map(torch.equal, *frozen))
+    own, other = named_state(module), recipe.first_state(recipe.seed + 1)
+    return all(torch.equal(own[name], other[name].to(own[name])) for name in _frozen(module))
 
 
-def _frozen(module: nn.Module) -> list[nn.Parameter]:
-    return [each for each in module.parameters() if not each.requires_grad]
+def _frozen(module: nn.Module) -> list[str]:
+    return [name for name, each in module.named_parameters() if not each.requires_grad]
 
 
 def _fits(trunk: Trunk) -> bool:
     size = trunk.bytes_of_features()
     return size < np.inf and fits_in_memory(4 * size)  # refits and stacks take copies
-
-
-def _of_tail(recipe: Recipe, trunk: Trunk, data: Data) -> Recipe:
-    source: Tail | TailSource
-    if recipe.from_instance:
-        source = duplicate(Tail(trunk.network.module, trunk.chain))
-    else:
-        source = TailSource(recipe.maker, trunk.chain)
-    return replace(recipe, source=source, example=data.X[:2].copy())

@@ -13,7 +13,7 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from memorable.devices import Array
-from memorable.estimators.base import MemorableModel
+from memorable.estimators.base import MemorableModel, scoring_on_demand
 from memorable.estimators.clones import fit_clone
 from memorable.estimators.foreign import kinds
 from memorable.estimators.foreign.adoption import describe, no_formula
@@ -86,7 +86,8 @@ class Subject:
     def as_estimator(self, fit: Fit) -> Any:
         """Another fit of the same trainer, as a fitted estimator behind the same steps."""
         model = copy.copy(self.model)
-        model._keep(fit)
+        with scoring_on_demand():
+            model._keep(fit)
         return make_pipeline(*self.steps, model) if self.steps else model
 
     def one_query(self, query: Any) -> Any:

@@ -12,14 +12,23 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from memorable.devices import CPU, Array, move, surviving_device, to_numpy, to_tensor
+from memorable.devices import (
+    CPU,
+    Array,
+    kept,
+    move,
+    resident,
+    surviving_device,
+    to_numpy,
+    to_tensor,
+)
 from memorable.exceptions import UnreliableScoresWarning, name_rows
 from memorable.fit.data import Data
 from memorable.fit.effects import Effects
 from memorable.fit.scores import Linearization, RowScores
 from memorable.fit.stack import NotStackableError, Stack, StackPlan
 from memorable.likelihoods import Likelihood
-from memorable.posterior.base import Posterior
+from memorable.posterior.base import Posterior, project
 from memorable.rows import Rows
 from memorable.validation import check_option
 
@@ -112,19 +121,34 @@ class Fit(ABC):
         """What ``memorability`` can give."""
         return CRITERIA
 
+    @property
+    def inputs(self) -> Rows:
+        """``rows``, only to pass to ``latent`` or the posterior. They may be on the device."""
+        return self.rows
+
     def effects(self, X: Rows, along: Tensor | None = None) -> Tensor:
         """The latent with each training row minus without it, ``(m, n, C)``.
 
         With ``along`` ``(m, C)``, each query's effects are projected on it: ``(m, n, 1)``.
         """
-        return self.posterior.effects(X, self.rows, self.scores.steps.to(self.device), along)
+        found = self.posterior.effects(X, self.inputs, self.scores.steps.to(self.device), along)
+        if isinstance(drift := self.drift(X), Tensor):
+            found += to_tensor(self.weight[:, None], self.device) * project(drift[:, None], along)
+        return found
+
+    @property
+    def penalty_per_row(self) -> float:
+        """The share of the penalty that grows with the total weight, as beside a mean loss."""
+        return 0.0
 
     def drift(self, X: Rows) -> Tensor | float:
-        """A further fall ``(m, C)`` in the latent for each unit of weight that is removed.
+        """A further fall ``(m, C)`` in the latent for each unit of weight that is removed."""
+        return self.penalty_per_row and self._drift(self.posterior, self.scores, X)
 
-        It is not 0 where the penalty follows the total weight.
-        """
-        return 0.0
+    def _drift(self, posterior: Posterior, scores: RowScores, X: Rows) -> Tensor:
+        # At the optimum the penalty balances all the rows' pulls, so a unit of it is their mean.
+        pulled = posterior.total_effect(X, self.inputs, scores.pull(slice(None)).to(self.device))
+        return -pulled * (self.penalty_per_row / float(self.weight.sum()))
 
     def variance(self, X: Rows) -> Tensor:
         """The latent's variance ``(m, B, B)``."""
@@ -267,7 +291,12 @@ class Fit(ABC):
     @cached_property
     def scores(self) -> RowScores:
         """The linearization and each row's Newton step, on the CPU. They are made on first use."""
-        scores = move(self.linearize().scored(to_tensor(self.weight, self.device)), CPU)
+        found = self.linearize().scored(to_tensor(self.weight, self.device))
+        if self.penalty_per_row:
+            drift = self._drift(found.linearization.posterior, found, self.inputs)
+            found = replace(found, drift=drift)
+        scores = move(found, CPU)
+        kept(scores.linearization.posterior, self.device, lambda: found.linearization.posterior)
         if not (
             scores.linearization.residual.isfinite().all() and scores.leverage.isfinite().all()
         ):
@@ -280,7 +309,7 @@ class Fit(ABC):
     @property
     def posterior(self) -> Posterior:
         """The factored ``H``, on the device."""
-        return move(self.scores.linearization.posterior, self.device)
+        return resident(self.scores.linearization.posterior, self.device)
 
     @property
     def leverage(self) -> Array:

@@ -42,6 +42,7 @@ class Linearization:
 
 
 @stored("fit.row_scores")
+@stored("foreign.drifting_scores")  # as version 2 tagged those with a drift
 @dataclass(frozen=True)
 class RowScores:
     """What leaving out each row does, by one Newton step."""
@@ -57,6 +58,8 @@ class RowScores:
     shift: Tensor
     #: Where rounding has spoiled the step, ``(n,)``.
     imprecise: Tensor
+    #: ``Fit.drift`` at the training rows.
+    drift: Tensor | float = 0.0
 
     #: Whether directions of the latent cost so much that only those that matter are followed.
     narrow: ClassVar[bool] = False
@@ -82,12 +85,13 @@ class RowScores:
             steps = formulas.product(gain, scale * fit.residual[rows].reshape(len(gain), size, -1))
             shift = formulas.product(variance, steps).flatten(1)
             parts.append((formulas.leverage(own, curvature), steps, shift, imprecise))
-        return cls(fit, weight, *(torch.cat(column) for column in zip(*parts, strict=True)))
+        leverage, steps, shift, imprecise = map(torch.cat, zip(*parts, strict=True))
+        return cls(fit, weight, leverage, steps, shift, imprecise)
 
     @property
     def loo_latent(self) -> Tensor:
         """Each row's latent without that row, ``(n, C)``."""
-        return self.linearization.latent - self.shift
+        return self.linearization.latent - self.shift - self.weight[:, None] * self.drift
 
     @property
     def undefined(self) -> Tensor:

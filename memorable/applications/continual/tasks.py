@@ -24,8 +24,8 @@ from memorable.devices import CPU, Array, move, surviving_device, to_numpy, to_t
 from memorable.estimators.net_params import with_noise, write_recipe
 from memorable.families.net.laplace import curvature_root
 from memorable.families.net.network import Network
-from memorable.families.net.steps import Extra
 from memorable.families.net.trainer import carry_on
+from memorable.families.net.training import Extra
 from memorable.fit import Data
 from memorable.likelihoods import Likelihood
 from memorable.memory import chunks

@@ -18,6 +18,7 @@ from memorable.applications.labels.classes import as_logits, judge_labels
 from memorable.applications.labels.judgement import Judgement
 from memorable.applications.labels.targets import judge_targets, spread, standard_errors
 from memorable.devices import Array
+from memorable.estimators.base import scoring_on_demand
 from memorable.estimators.clones import fit_clone
 from memorable.estimators.pipelines import inside, is_search, take_apart
 from memorable.exceptions import UnreliableScoresWarning, name_rows
@@ -180,7 +181,8 @@ def _refits(estimator: Any, X: Any, y: Array, weight: Array | None, cv: Any) -> 
         own = None if weight is None or (weight[train] == 1).all() else weight[train]
         columns = _safe_indexing(X, train, axis=1) if get_tags(estimator).input_tags.pairwise else X
         rows = _safe_indexing(columns, train)
-        model = fit_clone(estimator, rows, y[train], own, 0, keep_seeds=True)
+        with scoring_on_demand():
+            model = fit_clone(estimator, rows, y[train], own, 0, keep_seeds=True)
         yield model, test, _safe_indexing(columns, test)
 
 

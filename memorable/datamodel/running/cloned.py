@@ -8,6 +8,7 @@ from sklearn.base import clone, is_classifier
 
 from memorable.datamodel.running.learners import Learner, Task
 from memorable.devices import CPU, Array, to_tensor
+from memorable.estimators.base import scoring_on_demand
 from memorable.estimators.clones import fit_clone
 from memorable.estimators.foreign.cloned import CloneFit, CloneTrainer, Table
 from memorable.estimators.foreign.readout import Readout
@@ -100,7 +101,8 @@ class ClonedLearner(Learner):
 
     def _train(self, rows: Array, seed: int) -> Any:
         weight = None if self.problem.sample_weight is None else self.weight[rows]
-        return fit_clone(self.template, *self.problem.rows(rows), weight, seed)
+        with scoring_on_demand():
+            return fit_clone(self.template, *self.problem.rows(rows), weight, seed)
 
     def _read(self, model: Any) -> Array:
         if self.score is not None:

@@ -1,7 +1,6 @@
 """The two ways in which scikit-learn's linear objectives differ from ours."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,10 +12,7 @@ from memorable.families.linear.conditioning import Moments
 from memorable.families.linear.objective import Objective
 from memorable.families.linear.trainer import LinearFit, LinearTrainer
 from memorable.fit import Fit, NotStackableError, Stack, StackPlan
-from memorable.fit.scores import RowScores
-from memorable.posterior.base import project
 from memorable.posterior.classwise import gram_diagonals
-from memorable.rows import Rows
 
 
 @stored("foreign.penalised_intercept")
@@ -53,19 +49,6 @@ class AveragedLoss(LinearTrainer):
         raise NotStackableError("The penalty of a scikit-learn GLM differs between subsets.")
 
 
-@stored("foreign.drifting_scores")
-@dataclass(frozen=True)
-class DriftingScores(RowScores):
-    """The scores of rows whose removal also moves the penalty."""
-
-    #: ``Fit.drift`` at the training rows.
-    drift: Tensor
-
-    @property
-    def loo_latent(self) -> Tensor:
-        return super().loo_latent - self.weight[:, None] * self.drift
-
-
 @stored("foreign.averaged_fit")
 @dataclass(frozen=True, eq=False)
 class AveragedFit(LinearFit):
@@ -73,23 +56,9 @@ class AveragedFit(LinearFit):
 
     trainer: AveragedLoss
 
-    @cached_property
-    def scores(self) -> RowScores:
-        plain = LinearFit(self.trainer, self.weight, self.coef, self.intercept, self.optimum)
-        return DriftingScores(**vars(plain.scores), drift=_drift(plain, self.rows).cpu())
-
-    def drift(self, X: Rows) -> Tensor:
-        return _drift(self, X)
-
-    def effects(self, X: Rows, along: Tensor | None = None) -> Tensor:
-        weight = to_tensor(self.weight[:, None], self.device)
-        return super().effects(X, along) + weight * project(self.drift(X)[:, None], along)
+    @property
+    def penalty_per_row(self) -> float:
+        return 1.0
 
     def refit_each(self, rows: Array, method: str) -> Array:
         return Fit.refit_each(self, rows, method)
-
-
-def _drift(fit: LinearFit, X: Rows) -> Tensor:
-    """At the optimum the penalty balances all the rows' pulls, so a unit of it is their mean."""
-    pull = fit.scores.pull(slice(None)).to(fit.device)
-    return -fit.posterior.total_effect(X, fit.rows, pull) / float(fit.weight.sum())

@@ -15,6 +15,7 @@ from memorable.devices import Array
 from memorable.estimators.clones import check_starts_afresh
 from memorable.families.net.randomness import WEIGHTS, Stream
 from memorable.families.net.trainer import NetFit, NetTrainer
+from memorable.modules import named_state
 
 
 @stored("skorch.as_logits")
@@ -62,8 +63,7 @@ class SkorchTrainer(NetTrainer):
             net.train_split = predefined_split(Dataset(*self._rows(self.held_out)))
         with Stream(seed or 0, WEIGHTS):
             net.fit(*self._rows(np.flatnonzero(weight)))
-        module = logit_module(net)
-        state = dict((*module.named_parameters(), *module.named_buffers()))
+        state = {name: x.detach().cpu() for name, x in named_state(logit_module(net)).items()}
         return NetFit(self, weight, self.network, None).with_state(state, weight)
 
     def _rows(self, rows: Array) -> tuple[Array, Array]:

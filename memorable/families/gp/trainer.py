@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from memorable.codec import stored
-from memorable.devices import CPU, Array, move, to_numpy, to_tensor
+from memorable.devices import CPU, Array, move, resident, to_numpy, to_tensor
 from memorable.families.gp.convergence import check_fixed_point, warn_if_far
 from memorable.families.gp.elbo import Objective, Sites
 from memorable.families.gp.inducing import Whitening
@@ -51,7 +51,7 @@ class GPTrainer(Trainer):
 
     def stack(self, plan: StackPlan) -> Stack:
         objective = self.objective(plan.device)
-        queries = move(self.whitening, plan.device).project(plan.queries)[0]
+        queries = resident(self.whitening, plan.device).project(plan.queries)[0]
         if self.likelihood.quadratic:
             return GaussianStack(objective, queries, plan)
         process = move(cast(GPFit, plan.fit).process, plan.device)
@@ -59,7 +59,7 @@ class GPTrainer(Trainer):
 
     def objective(self, device: torch.device) -> Objective:
         """The ELBO, with the features of every training row."""
-        features, remainder = move(self.whitening, device).project(self.data.X)
+        features, remainder = resident(self.whitening, device).project(self.data.X)
         target = to_tensor(self.data.target, device)
         return Objective(self.likelihood, features, remainder, target, self.prior_mean)
 
@@ -76,7 +76,7 @@ class GPFit(Fit):
     n_iter: int
 
     def latent(self, X: Matrix) -> Tensor:
-        features = move(self.trainer.whitening, self.device)(X)
+        features = resident(self.trainer.whitening, self.device)(X)
         return features.times(self.process.coef.to(self.device).T) + self.trainer.prior_mean
 
     def predict(self, X: Matrix, method: str) -> Array:
@@ -90,14 +90,16 @@ class GPFit(Fit):
         return linearize(process, found, self.likelihood, weight, objective)
 
     def variance(self, X: Matrix) -> Tensor:
-        return move(self.process.q, self.device).variance(X) + self.unseen_variance(X)
+        return resident(self.process.q, self.device).variance(X) + self.unseen_variance(X)
 
     def unseen_variance(self, X: Matrix) -> Tensor:
-        remainder = move(self.trainer.whitening, self.device).remainder(X)
+        remainder = resident(self.trainer.whitening, self.device).remainder(X)
         return torch.diag_embed(remainder[:, None].expand(-1, len(self.process.coef)))
 
     def unspanned(self, X: Matrix) -> Array:
-        return to_numpy(move(self.trainer.whitening, self.device).remainder(X)) > self._left_out()
+        return (
+            to_numpy(resident(self.trainer.whitening, self.device).remainder(X)) > self._left_out()
+        )
 
     def derivatives(
         self, latent: Tensor, variance: Callable[[], Tensor], target: Tensor | None
@@ -116,12 +118,12 @@ class GPFit(Fit):
 
     def _left_out(self) -> float:
         """The most prior variance that the inducing points leave out of a training row."""
-        whitening = move(self.trainer.whitening, self.device)
+        whitening = resident(self.trainer.whitening, self.device)
         return max(float(whitening.remainder(self.rows).max()), whitening.rounding)
 
     def loo_variance(self, rows: slice = slice(None)) -> Tensor:
         # q's own variance, as a refit would have it, and not that of the coupled classes.
-        q = move(self.process.q, self.device)
+        q = resident(self.process.q, self.device)
         own = q.own_variance(q.feature_map(self.rows[rows]))[..., None, None]
         held = (self.scores.weight * self.process.sites.precision).T[rows].to(self.device)
         without = variance_without(own, held[..., None, None])[..., 0, 0]

@@ -10,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from memorable.codec import stored
-from memorable.devices import CPU, Array, move, to_numpy, to_tensor
+from memorable.devices import CPU, Array, move, resident, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.families.linear.closed_form import solve_directly, without_cancellation
 from memorable.families.linear.conditioning import accurate_moments, centred_design
@@ -58,7 +58,7 @@ class LinearTrainer(Trainer):
             moments = accurate_moments(X, scale, target - level, self.delta, self.intercept)
             optimum = solve_directly(moments, self.delta, level)
         elif near is not None and near.data is self.data and near.can_start(weight):
-            optimum = self._solve_warm(move(near.solution, self.device), weight)
+            optimum = self._solve_warm(resident(near.solution, self.device), weight)
             self._warn_if_untrusted(optimum)
         else:
             optimum = self.solve_cold(*self.coordinates(weight), scale)
@@ -200,7 +200,7 @@ class LinearFit(Fit):
         return raw_features(X, self.device).times(coef.T) + intercept
 
     def linearize(self) -> Linearization:
-        optimum, weight = move(self.solution, self.device), to_tensor(self.weight, self.device)
+        optimum, weight = resident(self.solution, self.device), to_tensor(self.weight, self.device)
         objective = self.trainer.objective(optimum.design, self.weight, many_passes=False)
         fit = objective.linearize(optimum.posterior, optimum.weights, weight)
         return without_cancellation(fit, objective, weight) if self.quadratic else fit
@@ -209,18 +209,18 @@ class LinearFit(Fit):
         delta, size = self.trainer.delta, self.scores.steps.shape[1]
         if delta == 0:
             return 0.0
-        omitted = move(self.solution.design, self.device).omitted(X)[:, None, None]
+        omitted = resident(self.solution, self.device).design.omitted(X)[:, None, None]
         return omitted * torch.eye(size, dtype=omitted.dtype, device=omitted.device) / delta
 
     def shared_variance(self, X: Matrix) -> Tensor | float:
         delta, size = self.trainer.delta, self.scores.steps.shape[1]
         if delta == 0 or not self.likelihood.competing or self.trainer.form != "exact":
             return 0.0
-        design = move(self.solution.design, self.device)
+        design = resident(self.solution, self.device).design
         return (squared_lengths(X, 0 * design.mean) - design.omitted(X))[:, None] / (size * delta)
 
     def unspanned(self, X: Matrix) -> Array:
-        design = move(self.solution.design, self.device)
+        design = resident(self.solution, self.device).design
         if design.basis is None:
             return super().unspanned(X)
         # Where the omitted part is a difference of squares, it keeps only half the digits.
@@ -245,6 +245,6 @@ class LinearFit(Fit):
 
     def retrainer(self, device: torch.device) -> Retrainer:
         """What solves the problem at other weights, from this fit and its one factor."""
-        trainer, optimum = self.trainer, move(self.solution, device)
+        trainer, optimum = self.trainer, resident(self.solution, device)
         objective = trainer.objective(optimum.design, self.weight)
         return Retrainer(self, objective, optimum, trainer.max_iter)

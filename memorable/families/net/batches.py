@@ -1,9 +1,14 @@
-"""Which rows each training step sees."""
+"""Which rows each step of a first fit sees."""
+
+from collections.abc import Iterator
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from memorable.devices import Array
+from memorable.devices import Array, to_tensor
 from memorable.families.net.randomness import ORDER
+from memorable.memory import chunks
 
 
 class Batches:
@@ -15,14 +20,25 @@ class Batches:
     and yet every row is seen equally often, give or take one.
     """
 
-    def __init__(self, weight: Array, size: int, n_steps: int, seed: int) -> None:
+    def __init__(
+        self, weight: Array, size: int, n_steps: int, seed: int, device: torch.device
+    ) -> None:
+        self._device = device
         self._present, self._shape = weight > 0, (n_steps, size)
         self._count = int(self._present.sum())
         #: The objective is divided by this, so that a learning rate has its usual meaning.
-        self.total = float(weight.sum()) or 1.0
-        self._share = weight / self.total
+        self.totals = np.array([weight.sum() or 1.0])
+        self._share = weight / self.totals
         self._passes, self._fillers = np.random.default_rng([seed, ORDER]).spawn(2)
         self._queue = np.empty(0, dtype=np.int64)
+
+    def epochs(self, n_epochs: int, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
+        """As ``StackBatches.epochs``, for one model. Many epochs go to the device at once."""
+        for part in chunks(n_epochs, self._shape[0] * self._shape[1]):
+            rows, factors = zip(*(self.epoch() for _ in range(part.start, part.stop)), strict=True)
+            index = to_tensor(np.array(rows)[:, :, None], self._device, None)
+            factor = to_tensor(np.array(factors)[:, :, None], self._device, dtype)
+            yield from ((index[epoch], factor[epoch]) for epoch in range(len(index)))
 
     def epoch(self) -> tuple[Array, Array]:
         """Rows ``(n_steps, size)``, and factors that make each batch's loss an unbiased one."""

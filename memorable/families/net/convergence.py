@@ -1,17 +1,19 @@
 """Noticing a network that is still far from its optimum."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
 
 from memorable.devices import to_tensor
-from memorable.families.net.network import Network, trained
-from memorable.families.net.recipe import Centre, Recipe
+from memorable.families.net.inputs import near
+from memorable.families.net.network import Network
+from memorable.families.net.recipe import Recipe
 from memorable.fit import Data, Fit
 from memorable.likelihoods import Likelihood
-from memorable.modules import recording
+from memorable.modules import State, recording
 
 # The rows that are enough to see a large gradient; fewer where they pass so many activations.
 _SAMPLE, _SAMPLE_VALUES = 2048, 2**27
@@ -23,9 +25,11 @@ _UNFINISHED = 0.1
 
 def warn_if_unfinished(fit: Fit, network: Network, recipe: Recipe) -> None:
     """Warn if more training would do more than any one row does."""
-    gain, objective = room_to_improve(
-        network, fit.data, fit.likelihood, recipe.precision, recipe.prior_centre(recipe.seed)
-    )
+    precision = recipe.precision if recipe.decoupled else recipe.prior_precision(fit.weight)
+    centre = recipe.prior_centre(recipe.seed)
+    if centre is not None and precision > recipe.precision:  # the optimizer's part pulls to 0
+        centre = {name: each * (recipe.precision / precision) for name, each in centre.items()}
+    gain, objective = room_to_improve(network, fit.data, fit.likelihood, precision, centre)
     scores = fit.scores
     one_row = float((scores.pull(slice(None)).flatten(1) * scores.shift).sum(1).max()) / 2
     if gain > _UNFINISHED * objective and gain > one_row:
@@ -37,7 +41,7 @@ def warn_if_unfinished(fit: Fit, network: Network, recipe: Recipe) -> None:
             f"{min(gain / objective, 1):.0%} of the objective, which is more than any row's "
             f"effect, so the scores are unreliable. {remedy}",
             ConvergenceWarning,
-            stacklevel=3,
+            stacklevel=5,
         )
 
 
@@ -47,7 +51,7 @@ def room_to_improve(
     data: Data,
     likelihood: Likelihood,
     precision: float,
-    centre: Centre | None = None,
+    centre: State | None = None,
 ) -> tuple[float, float]:
     """How far the best step down the gradient would lower the objective, and the objective.
 
@@ -57,23 +61,16 @@ def room_to_improve(
     most = int(np.clip(_SAMPLE_VALUES // max(1, network.width), _SAMPLE // 8, _SAMPLE))
     if len(rows) > most:
         rows = np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
-    X, target = data.X[rows], to_tensor(data.target[rows], device)
+    X, target = near(data.X[rows], device), to_tensor(data.target[rows], device)
     weight = to_tensor(data.weight[rows] * (data.weight.sum() / data.weight[rows].sum()), device)
-    module = network.working_copy(dtype)
-    weights = list(trained(module).values())
+    state, names = network.tensors(), network.layout.names
     parts = list(network.slices(len(rows), 4 * network.width, "Gradient"))
-
-    def latent_of(part: slice) -> torch.Tensor:
-        return network.run(module, X[part], dtype).double()
-
-    away = [
-        each.detach() - (0 if centre is None else centre[name].to(device))
-        for name, each in trained(module).items()
-    ]
+    away = [state[name] - (0 if centre is None else centre[name].to(device)) for name in names]
     gradient, latents = [precision * each for each in away], []
-    with torch.enable_grad():
+    with network.holding(dtype) as module:
+        weights = [module.get_parameter(name) for name in names]
         for part in parts:
-            latent = latent_of(part)
+            latent = network.run(module, X[part], dtype).double()
             latents.append(latent.detach())
             pull = weight[part, None] * likelihood.residual(latents[-1], target[part])
             found = torch.autograd.grad(latent, weights, pull, materialize_grads=True)
@@ -87,11 +84,9 @@ def room_to_improve(
         objective = (weight @ likelihood.deviance(before, target) + precision * norm**2) / 2
         if not slope > 0:
             return 0.0, float(objective)
-        length = _NUDGE * torch.stack([each.norm() for each in weights]).double().norm().clamp(
-            min=1
-        )
-        for each, direction in zip(weights, gradient, strict=True):
-            each.add_(direction * (length / slope))
-        change = (torch.cat([latent_of(part) for part in parts]) - before) / length
+        length = _NUDGE * network.weights().norm().clamp(min=1)
+        for name, direction in zip(names, gradient, strict=True):
+            state = state | {name: state[name] + (direction * (length / slope)).to(dtype)}
+        change = (replace(network, state=state, latent_dtype=dtype).latent(X) - before) / length
         bends = likelihood.bend(before, change)
         return float(slope**2 / (2 * (weight @ bends + precision))), float(objective)

@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from memorable.families.net.mlp import MLP
-from memorable.families.net.network import Network, own_dtype, trained
+from memorable.families.net.network import Network, own_dtype
 from memorable.families.net.recipe import Recipe
 from memorable.memory import CHUNK_VALUES, require_memory
+from memorable.modules import trained
 from memorable.posterior.kronecker import WIDEST_FACTOR
 
 # Bytes for each weight: to try a user's module on a few rows in float64, if the weight is trained

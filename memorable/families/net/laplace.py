@@ -13,12 +13,12 @@ from torch import Tensor
 from memorable.codec import stored
 from memorable.devices import to_numpy, to_tensor
 from memorable.families.net.network import Layout, Network
-from memorable.families.net.recipe import Centre
 from memorable.families.net.treatment import last_layer
 from memorable.fit import Data, Linearization, NarrowLinearization
 from memorable.likelihoods import Likelihood
 from memorable.likelihoods.directions import leading_roots, mixed_roots
 from memorable.memory import fits_in_memory, require_memory, require_room_for_blocks
+from memorable.modules import State
 from memorable.posterior import gauss_newton, kronecker, sites
 from memorable.posterior.base import Posterior
 from memorable.posterior.formulas import removal_gain
@@ -188,7 +188,7 @@ class Laplace:
         self._posterior = lambda delta: kept.posterior(data.X, delta)
         self._spectrum = lambda: torch.linalg.eigvalsh(kept.gram)
 
-    def best_precision(self, centre: Centre | None = None) -> float:
+    def best_precision(self, centre: State | None = None) -> float:
         """The delta that maximises the marginal likelihood at these weights.
 
         There, ``delta |w|^2`` equals the effective number of weights, ``sum e / (e + delta)``.

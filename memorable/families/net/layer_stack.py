@@ -16,9 +16,8 @@ from torch.nn import functional
 from memorable.families.net.mlp import Affine
 from memorable.families.net.network import as_latent
 from memorable.families.net.stack_draws import Dropouts
-
-#: Parameters and buffers by name, with the models along the first axis.
-State: TypeAlias = dict[str, Tensor]
+from memorable.modules import State, named_state
+from memorable.samples import Batch
 
 _ELEMENTWISE = (
     *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish),
@@ -27,11 +26,6 @@ _ELEMENTWISE = (
 _POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d)
 # The axes that a layer's rule expects one model's values to have. With others it runs under vmap.
 _AXES = {nn.Linear: 2, Affine: 2} | dict.fromkeys((*_POOLS, nn.Conv2d, nn.Dropout2d), 4)
-
-
-def named_state(module: nn.Module) -> State:
-    """A module's parameters and buffers."""
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
 class _Activations:
@@ -43,7 +37,7 @@ class _Activations:
 
     def __init__(self, values: Any, dropouts: Dropouts) -> None:
         self.values, self.dropouts = values, dropouts
-        self._count, self._layout = len(values), "by model"
+        self._count, self._layout = len(dropouts.keys), "by model"
 
     def by_model(self, *, contiguous: bool = True) -> Any:
         if self._layout == "images":
@@ -171,8 +165,11 @@ class LayerStack:
                 own = {name: names[id(value)] for name, value in named_state(piece).items()}
                 self._pieces.append((piece, _rule(piece) if known else None, own))
 
-    def __call__(self, state: State, rows: Tensor, dropouts: Dropouts) -> Tensor:
+    def __call__(self, state: State, rows: Batch, dropouts: Dropouts) -> Tensor:
         """The latents ``(k, m, C)`` of ``rows`` ``(k, m, ...)``, which it may write to."""
+        if not isinstance(rows, Tensor):  # only the module's own forward knows the keywords
+            whole: Tensor = _mapped(self.module, state, rows, dropouts, self._as_latent)
+            return whole
         x = _Activations(rows, dropouts)
         for piece, rule, names in self._pieces:
             own = {name: state[full] for name, full in names.items()}
@@ -183,14 +180,25 @@ class LayerStack:
         output = x.by_model(contiguous=False)
         if isinstance(output, Tensor) and output.shape[2:] == (self._n_latent,):
             return output
-        latent: Tensor = vmap(lambda each: as_latent(each, self._n_latent))(output)
+        latent: Tensor = vmap(self._as_latent)(output)
         return latent
 
+    def _as_latent(self, output: Any) -> Tensor:
+        return as_latent(output, self._n_latent)
 
-def _mapped(piece: nn.Module, state: State, x: Any, dropouts: Dropouts) -> Any:
+
+def _mapped(
+    piece: nn.Module,
+    state: State,
+    x: Any,
+    dropouts: Dropouts,
+    then: Callable[[Any], Tensor] | None = None,
+) -> Any:
     def one(state: State, x: Any, key: Tensor) -> Any:
         dropouts.key = key
         with dropouts:
-            return functional_call(piece, state, (x,))
+            if then is None:
+                return functional_call(piece, state, (x,))
+            return then(functional_call(piece, state, (), x))
 
     return vmap(one)(state, x, dropouts.keys)

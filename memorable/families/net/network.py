@@ -1,7 +1,8 @@
 """A torch module seen as a function from rows to latents, with its Jacobian."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,15 @@ from torch.func import functional_call, jacrev, vmap
 from tqdm.auto import tqdm
 
 from memorable.codec import stored
-from memorable.devices import CPU, to_tensor
+from memorable.devices import CPU, kept, move
 from memorable.families.net.eval_mode import differentiable_eval
+from memorable.families.net.inputs import as_inputs, near
 from memorable.families.net.taps import Key, Taps, by_position
 from memorable.memory import CHUNK_VALUES, chunks, free_bytes
-from memorable.modules import duplicate, recording
+from memorable.modules import Holding, State, named_state, recording, trained
 from memorable.posterior.jacobians import JacobianMap, Layer, joined
 from memorable.rows import Rows
-from memorable.samples import Batch, Samples, mapped
+from memorable.samples import Batch, mapped
 
 # Rows per chunk on a CPU, so that a chunk's activations stay in the cache.
 _CACHED_ROWS = 1024
@@ -38,24 +40,6 @@ def main_output(output: Any) -> Any:
     return getattr(output, "logits", output[0] if isinstance(output, tuple | list) else output)
 
 
-def as_inputs(X: Any, dtype: torch.dtype, device: torch.device) -> Batch:
-    """Rows as a module takes them: a copy, since it may write to them.
-
-    One tensor becomes ``dtype``. In a dict only floats do, and integers stay integers.
-    """
-    x = X.load() if isinstance(X, Samples) else X
-    if not isinstance(x, dict):
-        return (x if isinstance(x, Tensor) else to_tensor(x, CPU, None)).to(
-            device, dtype, copy=True
-        )
-
-    def convert(each: Tensor) -> Tensor:
-        whole = torch.bool if each.dtype is torch.bool else torch.int64
-        return each.to(device, dtype if each.is_floating_point() else whole, copy=True)
-
-    return mapped(convert, x)
-
-
 def as_latent(output: Any, n_latent: int) -> Tensor:
     """A module's output as ``(m, C)``. Two logits for two classes become their difference."""
     values: Tensor = main_output(output)
@@ -64,9 +48,9 @@ def as_latent(output: Any, n_latent: int) -> Tensor:
     return values if values.shape[1] == n_latent else values[:, 1:] - values[:, :1]
 
 
-def trained(module: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters that are not frozen."""
-    return {name: p for name, p in module.named_parameters() if p.requires_grad}
+def channels_last(weight: Tensor) -> Tensor:
+    """A kernel of Conv2d in the layout that makes its outputs follow suit, and anything else."""
+    return weight.contiguous(memory_format=torch.channels_last) if weight.ndim == 4 else weight
 
 
 def own_dtype(module: nn.Module) -> torch.dtype:
@@ -104,7 +88,7 @@ class Layout:
 @stored("net.network")
 @dataclass(frozen=True)
 class Network(JacobianMap):
-    """A module in eval mode. Each call works on a copy, so the module never changes."""
+    """A module in eval mode. It stays on the CPU, and no call changes it."""
 
     module: nn.Module
     n_latent: int
@@ -117,31 +101,62 @@ class Network(JacobianMap):
     latent_dtype: torch.dtype
     #: The precision of Jacobians.
     dtype: torch.dtype
+    #: Where it computes.
+    device: torch.device = CPU
+    #: The weights, if they are not the module's own. The networks of a stack share one module.
+    state: State | None = None
+    #: Whether the module works with its images stored pixel by pixel, which is faster.
+    channels_last: bool = False
+    #: Whether the products of training and of Jacobians are rounded to bfloat16.
+    bfloat16: bool = False
 
-    @property
-    def device(self) -> torch.device:
-        """Where the module is."""
-        return next(self.module.parameters()).device
+    def moved_to(self, device: torch.device) -> "Network":
+        """For ``devices.move``. The weights follow when they are used."""
+        return replace(self, device=device)
+
+    def tensors(self) -> State:
+        """The parameters and buffers, on the device. They must not be written to."""
+        if self.state is not None:
+            return move(self.state, self.device)
+
+        def own() -> State:
+            return {
+                name: x.detach().to(self.device) for name, x in named_state(self.module).items()
+            }
+
+        return kept(self.module, self.device, own)
 
     def weights(self) -> Tensor:
         """The parameters that the Jacobian covers, as one float64 vector."""
-        values = [self.module.get_parameter(name).detach().flatten() for name in self.layout.names]
-        return torch.cat(values).double()
+        state = self.tensors()
+        return torch.cat([state[name].flatten() for name in self.layout.names]).double()
 
     @recording()
-    def working_copy(self, dtype: torch.dtype) -> nn.Module:
-        """A copy in which only the parameters of the layout take gradients."""
-        module, names = duplicate(self.module).to(dtype), set(self.layout.names)
-        for name, parameter in module.named_parameters():
-            parameter.requires_grad_(name in names)
-        return differentiable_eval(module)
+    def holding(self, dtype: torch.dtype) -> Holding:
+        """Lends the module in eval mode, with gradients for the parameters of the layout alone."""
+        state, names, own = {}, set(self.layout.names), named_state(self.module)
+        for name, value in self.tensors().items():
+            weight = isinstance(own[name], nn.Parameter)
+            # A forward may write to a buffer, and autograd refuses what inference mode has made.
+            copy = not weight or value.is_inference()
+            value = value.to(dtype if value.is_floating_point() else value.dtype, copy=copy)
+            value = channels_last(value) if self.channels_last and name in names else value
+            state[name] = nn.Parameter(value, name in names) if weight else value
+        lent = Holding(self.module, state)
+        with lent as module:
+            differentiable_eval(module)
+        return lent
+
+    def rounding(self) -> AbstractContextManager[Any]:
+        """Goes around a forward pass that follows ``bfloat16``."""
+        return torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext()
 
     def inputs(self, X: Rows, dtype: torch.dtype) -> Batch:
         """``as_inputs``, for this module."""
         return as_inputs(X, torch.int64 if self.tokens else dtype, self.device)
 
     def run(self, module: nn.Module, X: Rows, dtype: torch.dtype) -> Tensor:
-        """The latent ``(m, C)`` that a working copy gives for one chunk of rows."""
+        """The latent ``(m, C)`` that the lent module gives for one chunk of rows."""
         return as_latent(call(module, self.inputs(X, dtype)), self.n_latent)
 
     def slices(
@@ -150,7 +165,9 @@ class Network(JacobianMap):
         """Chunks of rows, with a progress bar if they take long."""
         on_cpu = self.device.type == "cpu"
         cost = values_per_row // (2 if on_cpu else 16)
-        if roomy:  # large layers need many rows at once to run fast
+        if (
+            roomy and cost * _ROOMY_ROWS > CHUNK_VALUES
+        ):  # large layers need many rows at once to run fast
             room = min(_ROOMY_VALUES, free_bytes(self.device) // 64) // max(1, values_per_row)
             cost = min(cost, CHUNK_VALUES // max(1, min(room, _ROOMY_ROWS)))
         parts = list(chunks(n_rows, cost, _CACHED_ROWS))
@@ -161,8 +178,8 @@ class Network(JacobianMap):
 
     def latent(self, X: Rows) -> Tensor:
         """``(m, C)`` in float64."""
-        module = self.working_copy(self.latent_dtype)
-        with torch.no_grad():
+        X = near(X, self.device)
+        with self.holding(self.latent_dtype) as module, torch.no_grad():
             parts = [
                 self.run(module, X[rows], self.latent_dtype)
                 for rows in self.slices(X.shape[0], 2 * self.width, "Predicting")
@@ -176,13 +193,13 @@ class Network(JacobianMap):
         return self._layers(X, directions, formed=False)
 
     def _layers(self, X: Rows, directions: Tensor | None, *, formed: bool) -> Iterator[list[Layer]]:
-        module = self.working_copy(self.dtype)
+        lent, X = self.holding(self.dtype), near(X, self.device)
         if directions is None:
             identity = torch.eye(self.n_latent, dtype=self.dtype, device=self.device)
             directions = identity.expand(X.shape[0], -1, -1)
         size = self._values_per_row(directions.shape[1], formed=formed)
         for rows in self.slices(X.shape[0], size, "Jacobians", roomy=not formed):
-            with recording():
+            with recording(), lent as module:
                 x = self.inputs(X[rows], self.dtype)
                 along = directions[rows].to(self.dtype, copy=True)
                 layers, loose = self._read_taps(module, x, along)
@@ -210,9 +227,9 @@ class Network(JacobianMap):
         names, (m, size, _) = self.layout.tapped, along.shape
         if not names:
             return [], []
-        with Taps(module, m, names) as taps:
+        with Taps(module, m, names) as taps, self.rounding():
             x = mapped(Tensor.clone, x) if self.layout.others else x
-            latent = as_latent(call(module, x), self.n_latent)
+            latent = as_latent(call(module, x), self.n_latent).to(along.dtype)
         calls = [each for key in self.layout.matrices for each in taps.calls[key]]
         copies = [taps.copies[name] for name in self.layout.norms if name in taps.copies]
         leaves = [*(zeros for _, zeros, _ in calls), *copies]
@@ -238,7 +255,8 @@ class Network(JacobianMap):
             ] or [along.new_zeros(m, size, len(weight), 1)]
             inputs = [each[0] for each in taps.calls[key]]
             inputs = inputs or [along.new_zeros(m, weight[0].numel() + len(key) - 1, 1)]
-            layers.append(Layer(joined(grads, -1), joined(inputs, -1), shared=positions > 1))
+            both = (joined(each, -1).to(along.dtype) for each in (grads, inputs))
+            layers.append(Layer(next(both), next(both), shared=positions > 1))
             missed += [key[0]] * (positions == 1 and layers[-1].inputs.shape[2] > 1)
         if missed:
             raise ValueError(

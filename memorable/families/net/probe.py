@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections import Counter
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -10,23 +9,22 @@ import torch
 from torch import Tensor, nn
 
 from memorable.devices import CPU, Array, is_out_of_memory
-from memorable.families.net.footprint import large_tables, require_room_for_weights
+from memorable.families.net.footprint import large_tables
+from memorable.families.net.inputs import as_inputs
 from memorable.families.net.mlp import MLP
 from memorable.families.net.network import (
     Layout,
     Network,
-    as_inputs,
     call,
     main_output,
     own_dtype,
-    trained,
 )
 from memorable.families.net.randomness import NOISE, Stream, generator
 from memorable.families.net.recipe import Recipe
 from memorable.families.net.taps import Taps
 from memorable.fit import Data
 from memorable.likelihoods import Likelihood
-from memorable.modules import duplicate, recording
+from memorable.modules import recording, trained
 from memorable.samples import Batch, Samples, tensors_of
 
 _PROBE_ROWS = 5
@@ -47,10 +45,6 @@ def are_integers(X: Array) -> bool:
 
 def takes_tokens(module: nn.Module, X: Any) -> bool:
     """Whether the module needs integers. A ``ValueError`` if it cannot take ``X`` in any form."""
-    if not trained(module):
-        raise ValueError("The module has no parameter to train: it has none, or all are frozen.")
-    if own_dtype(module) not in (torch.float32, torch.float64):
-        raise ValueError(f"The module is in {own_dtype(module)}; convert it with module.float().")
     if isinstance(X, Samples):
         rows, errors = probe_rows(X).load(), list[Exception]()
         whole = isinstance(rows, Tensor) and are_integers(rows.numpy())
@@ -105,55 +99,87 @@ def check_output(module: nn.Module, x: Batch, likelihood: Likelihood, n_latent: 
 
 
 def describe_forward(module: nn.Module, X: Any, likelihood: Likelihood, n_latent: int) -> Network:
-    """How a module on the CPU runs, without yet asking for gradients. It is put in eval mode."""
+    """How a module on the CPU runs, without yet asking for gradients."""
+    if not trained(module):
+        raise ValueError("The module has no parameter to train: it has none, or all are frozen.")
+    dtype, large, rows = own_dtype(module), large_tables(module), probe_rows(X)
+    every = Layout({}, others=tuple(trained(module)))
+    network = Network(module, n_latent, False, every, 0, dtype, dtype)
     with Stream(0, NOISE), recording():
-        tokens, dtype, large = (
-            takes_tokens(module.eval(), X),
-            own_dtype(module),
-            large_tables(module),
-        )
-        others = tuple(name for name in trained(module) if name not in large)
-        plain = Layout({}, others=others, vectorized=False, left_out=large)
-        network, rows = Network(module, n_latent, tokens, plain, 0, dtype, dtype), probe_rows(X)
-        check_output(module, network.inputs(rows, dtype), likelihood, n_latent)
+        own = list(trained(module).values())
+        with network.holding(dtype):
+            network = dataclasses.replace(network, tokens=takes_tokens(module, X))
+            check_output(module, network.inputs(rows, dtype), likelihood, n_latent)
+            _check_weights_are_lent(network.run(module, rows, dtype), own)
         width = _width(network, rows)
         heavy = width > _HEAVY_ROW and width * len(X) > _HEAVY_DATA
         precise = torch.float64 if not heavy and _runs_in_float64(network, rows) else dtype
-        network = dataclasses.replace(network, width=width, latent_dtype=precise, dtype=precise)
+        others = tuple(name for name in every.others if name not in large)
+        plain = Layout({}, others=others, vectorized=False, left_out=large)
+        network = dataclasses.replace(
+            network, layout=plain, width=width, latent_dtype=precise, dtype=precise
+        )
         _check_rows_are_apart(network, rows)
         return network
 
 
 def describe(module: nn.Module, X: Any, likelihood: Likelihood, n_latent: int) -> Network:
     """All that is to be known about a module on the CPU, whatever values its weights take."""
-    network = describe_forward(duplicate(module), X, likelihood, n_latent)
+    network, rows = describe_forward(module, X, likelihood, n_latent), probe_rows(X)
     with Stream(0, NOISE), recording():
-        layout = dataclasses.replace(
-            _find_layout(network, probe_rows(X)), left_out=network.layout.left_out
-        )
-    return dataclasses.replace(network, layout=layout, dtype=own_dtype(module))
+        layout = dataclasses.replace(_find_layout(network, rows), left_out=network.layout.left_out)
+        network = dataclasses.replace(network, layout=layout, dtype=own_dtype(module))
+        return dataclasses.replace(network, channels_last=_takes_channels_last(network, rows))
 
 
-def describe_recipe(recipe: Recipe, data: Data) -> Network:
-    """The untrained network of a recipe."""
-    if isinstance(recipe.source, MLP):
-        require_room_for_weights(recipe.source)
-    module, n_latent = recipe.build(recipe.seed), data.target.shape[1]
+def describe_start(recipe: Recipe, module: nn.Module, data: Data) -> Network:
+    """The network of a module that a recipe has built."""
+    n_latent = data.target.shape[1]
     if not isinstance(recipe.source, MLP):
-        require_room_for_weights(module)
-        return describe(module, data.X, recipe.likelihood, n_latent)
+        network = describe(module, data.X, recipe.likelihood, n_latent)
+    else:
+        network = _describe_mlp(module, n_latent)
+    if recipe.bfloat16 and network.dtype is torch.float64:
+        raise ValueError(
+            "precision='bfloat16' needs weights in float32. Convert the module with float(); the "
+            "default network takes float64 only if X or y is far from 0 and needs scaling."
+        )
+    return dataclasses.replace(network, bfloat16=recipe.bfloat16)
+
+
+def _describe_mlp(module: nn.Module, n_latent: int) -> Network:
     linear = {name: m for name, m in module.named_children() if isinstance(m, nn.Linear)}
     layout = Layout({(f"{name}.weight", f"{name}.bias"): 1 for name in linear})
     width = sum(layer.in_features + layer.out_features for layer in linear.values())
     return Network(module, n_latent, False, layout, width, torch.float64, own_dtype(module))
 
 
+def _check_weights_are_lent(latent: Tensor, own: list[nn.Parameter]) -> None:
+    if any(x is not None for x in torch.autograd.grad(latent.sum(), own, allow_unused=True)):
+        raise ValueError(
+            "The module's forward reaches a parameter through an object that is not one of its "
+            "layers, so that parameter cannot be differentiated. Read it from the layer instead."
+        )
+
+
 def _runs_in_float64(network: Network, rows: Array) -> bool:
     try:
-        latent = network.run(network.working_copy(torch.float64), rows, torch.float64)
+        with network.holding(torch.float64) as module:
+            return network.run(module, rows, torch.float64).dtype is torch.float64
     except (RuntimeError, ValueError):  # its forward names float32 somewhere
         return False
-    return latent.dtype is torch.float64
+
+
+def _takes_channels_last(network: Network, rows: Array) -> bool:
+    if network.layout.others or all(x.ndim != 4 for x in trained(network.module).values()):
+        return False
+    try:
+        with dataclasses.replace(network, channels_last=True).holding(network.dtype) as module:
+            network.run(module, rows, network.dtype)
+            network.run(module.train(), rows, network.dtype).sum().backward()
+    except RuntimeError:  # its forward asks for a view
+        return False
+    return True
 
 
 def _agree(left: Tensor, right: Tensor) -> bool:
@@ -161,17 +187,17 @@ def _agree(left: Tensor, right: Tensor) -> bool:
     return left.shape == right.shape and not (left - right).norm() > tolerance * right.norm()
 
 
-def _outputs(network: Network, module: nn.Module, rows: Any) -> list[tuple[str, Tensor]]:
+def _outputs(network: Network, rows: Any) -> list[tuple[str, Tensor]]:
     """What each layer gives, in order, and last the latent."""
     found: list[tuple[str, Tensor]] = []
-    with ExitStack() as hooks, torch.no_grad():
+    with network.holding(network.dtype) as module, torch.no_grad():
         for name, layer in module.named_modules():
 
             def record(layer: nn.Module, inputs: Any, output: Any, name: str = name) -> None:
                 if isinstance(output := main_output(output), Tensor) and not output.is_nested:
                     found.append((f"{name or 'module'!r} ({type(layer).__name__})", output.clone()))
 
-            hooks.enter_context(layer.register_forward_hook(record))
+            layer.register_forward_hook(record)
         latent = network.run(module, rows, network.dtype)
     return [*found, ("'module'", latent)]
 
@@ -179,18 +205,18 @@ def _outputs(network: Network, module: nn.Module, rows: Any) -> list[tuple[str, 
 def _width(network: Network, rows: Any) -> int:
     """The activations of one row."""
     inputs = tensors_of(network.inputs(rows, network.dtype))
-    outputs = [output for _, output in _outputs(network, network.module, rows)[:-1]]
+    outputs = [output for _, output in _outputs(network, rows)[:-1]]
     return sum(each.numel() for each in (*inputs, *outputs)) // len(rows)
 
 
 def _check_rows_are_apart(network: Network, rows: Any) -> None:
     """Require that a row's output depends on that row alone."""
-    module, others = network.working_copy(network.dtype), [0] * (len(rows) - 1) + [-1]
-    runs = [_outputs(network, module, batch) for batch in (rows, rows[others])]
+    others = [0] * (len(rows) - 1) + [-1]
+    runs = [_outputs(network, batch) for batch in (rows, rows[others])]
     latent = runs[0][-1][1]
-    repeats = _agree(latent, _outputs(network, module, rows)[-1][1])
+    repeats = _agree(latent, _outputs(network, rows)[-1][1])
     if repeats and isinstance(rows, Samples) and rows.collate is not None:
-        alone = [_outputs(network, module, rows[[i]])[-1][1] for i in range(len(rows))]
+        alone = [_outputs(network, rows[[i]])[-1][1] for i in range(len(rows))]
         if not _agree(torch.cat(alone), latent):
             raise ValueError(
                 "A row's output depends on how far collate_fn pads it, or on the other rows of "
@@ -198,7 +224,7 @@ def _check_rows_are_apart(network: Network, rows: Any) -> None:
             )
     if not (repeats and _agree(latent[0], runs[1][-1][1][0])):
         same = slice(1) if repeats else slice(None)
-        runs[1] = runs[1] if repeats else _outputs(network, module, rows)
+        runs[1] = runs[1] if repeats else _outputs(network, rows)
         culprits = (
             name
             for (name, one), (_, other) in zip(*runs, strict=False)
@@ -214,13 +240,17 @@ def _check_rows_are_apart(network: Network, rows: Any) -> None:
 
 def _find_layout(network: Network, rows: Array) -> Layout:
     """Tap every parameter for which that gives what autograd gives, one row at a time."""
-    module, m = network.working_copy(network.dtype), len(rows)
-    draws = generator(0, NOISE)
-    with torch.no_grad():  # weights that start at zero would hide the layers before them
-        for parameter in trained(module).values():
-            if not parameter.any():
-                parameter.normal_(0, 0.1, generator=draws)
-    network = dataclasses.replace(network, module=module)
+    draws, state = generator(0, NOISE), network.tensors()
+    for name in network.layout.names:  # weights that start at zero would hide the layers before
+        if not state[name].any():
+            state[name] = torch.empty_like(state[name]).normal_(0, 0.1, generator=draws)
+    network = dataclasses.replace(network, state=state)
+    with network.holding(network.dtype):
+        return _tapped_layout(network, rows, draws)
+
+
+def _tapped_layout(network: Network, rows: Array, draws: torch.Generator) -> Layout:
+    module, m = network.module, len(rows)
     x, names = network.inputs(rows, network.dtype), network.layout.others
     along = torch.randn(m, 1, network.n_latent, generator=draws, dtype=network.dtype, device=CPU)
     truth = dict(zip(names, network.row_by_row(module, x, along, names), strict=True))

@@ -4,24 +4,25 @@ import copy
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn, optim
 
 from memorable.codec import stored
-from memorable.devices import CPU, Array, to_tensor
-from memorable.families.net.batches import Batches
+from memorable.devices import CPU, Array
+from memorable.families.net.inputs import as_inputs
 from memorable.families.net.mlp import MLP
-from memorable.families.net.network import Network, as_inputs, call, own_dtype, trained
+from memorable.families.net.network import Network, call, own_dtype
 from memorable.families.net.randomness import SIZES, WEIGHTS, Stream, generator
-from memorable.families.net.stack_draws import RefitBatches
 from memorable.likelihoods import Likelihood
-from memorable.memory import require_memory
-from memorable.modules import duplicate
+from memorable.modules import State, duplicate, named_state
 
-#: A value for each trained parameter, by its name.
-Centre: TypeAlias = dict[str, Tensor]
+#: These treat every number alone, so one of them over a stack is one for each model.
+ELEMENTWISE = (
+    *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.SGD, optim.RMSprop, optim.Adagrad, optim.Adadelta),
+)
 
 
 @stored("net.recipe")
@@ -35,6 +36,7 @@ class Recipe:
     #: Two rows.
     example: Any
     likelihood: Likelihood
+    #: Of the prior that we add to the loss. The optimizer's own decay comes on top of it.
     precision: float
     batch_size: int
     steps_per_epoch: int
@@ -54,6 +56,12 @@ class Recipe:
     stop_after: int | None = None
     #: The layers that train after a frozen trunk, if the module still holds that.
     tail: tuple[str, ...] = ()
+    #: The optimizer's own weight decay, averaged over the weights.
+    weight_decay: float = 0.0
+    #: Whether that acts beside the gradient, as in AdamW, and so minimises no known objective.
+    decoupled: bool = False
+    #: As for a ``Network``.
+    bfloat16: bool = False
 
     @property
     def epochs_to_run(self) -> int:
@@ -70,16 +78,33 @@ class Recipe:
         """What builds any other module. As in skorch, an instance with arguments is built anew."""
         return type(self.source) if isinstance(self.source, nn.Module) else self.source
 
-    def prior_centre(self, seed: int) -> Centre | None:
+    def prior_precision(self, weight: Array) -> float:
+        """The whole prior at these row weights. A decay acts beside the mean of the loss."""
+        return self.precision + self.weight_decay * (float(weight.sum()) or 1.0)
+
+    def prior_centre(self, seed: int) -> State | None:
         """What the prior pulls the weights towards, unless that is 0."""
-        if not self.from_start:
-            return None
-        return {name: each.detach() for name, each in trained(self.build(seed)).items()}
+        return self.first_state(seed) if self.from_start else None
+
+    def first_state(self, seed: int) -> State:
+        """The parameters and buffers before training. They must not be written to."""
+        made = self._construct(seed)
+        state = named_state(self._ready(duplicate(made), seed) if _is_lazy(made) else made)
+        return {name: each.detach() for name, each in state.items()}
 
     def build(self, seed: int) -> nn.Module:
-        """The module as it is before training."""
-        module = self._construct(seed)
-        if any(nn.parameter.is_lazy(each) for each in module.parameters()):
+        """A module of its own, as it is before training."""
+        made = self._construct(seed)  # even a class may take the same layers each time
+        return self._ready(made if isinstance(self.source, MLP) else duplicate(made), seed)
+
+    def start(self) -> nn.Module:
+        """The first fit's module before training, to be read only."""
+        ready = self.from_instance and not _is_lazy(self.source)
+        return self.source if ready else self.build(self.seed)
+
+    def _ready(self, module: nn.Module, seed: int) -> nn.Module:
+        module = widened(module.to(CPU))
+        if _is_lazy(module):
             with Stream(seed, SIZES), torch.no_grad():  # lazy layers take their sizes from a batch
                 for dtype in (own_dtype(module), torch.int64):
                     with suppress(RuntimeError, IndexError):  # the probe reports what is wrong
@@ -101,52 +126,34 @@ class Recipe:
                 ) from error
         if not isinstance(module, nn.Module):
             raise ValueError(f"module must give a torch.nn.Module; got {type(module).__name__}.")
-        return duplicate(module).to(CPU)  # even a function may hand out the same layers again
+        return module
 
     def starting_from(self, network: Network) -> "Recipe":
         """The same training, carried on from the weights of ``network``."""
         return replace(self, source=network.module, module_arguments={})
 
-    def batches(self, weight: Array, seed: int) -> Batches | RefitBatches:
-        """The batches for these weights: with any seed but the first fit's, those of a stack.
-
-        The first fit's seed keeps the order that earlier releases gave it, so that a saved model
-        and its refits without some rows still share their batches.
-        """
-        kind = Batches if seed == self.seed else RefitBatches
-        return kind(weight, self.batch_size, self.steps_per_epoch, seed)
-
     def optimizer_options(self, device: torch.device) -> dict[str, Any]:
         """The optimizer's keyword arguments."""
         options = {"lr": self.lr, **copy.deepcopy(self.optimizer_arguments)}
-        if self.optimizer is torch.optim.Adam and not {"fused", "foreach"} & set(options):
+        fuses = self.optimizer in (optim.Adam, optim.AdamW)
+        if fuses and not {"fused", "foreach"} & set(options):
             options["fused"] = device.type in ("cpu", "cuda")
         return options
 
-    def decay(self, step: int) -> float:
+    def rate(self, step: int) -> float:
         """The share of the learning rate at this step. It ends at 0, so that the noise dies."""
         if self.optimizer is torch.optim.LBFGS:
             return 1.0
         return (1 + math.cos(math.pi * step / (self.n_epochs * self.steps_per_epoch))) / 2
 
-    def loss_gradient(self, latent: Tensor, target: Tensor, factor: Tensor) -> Tensor:
-        """The gradient in ``latent`` of the losses times their ``factor`` ``(...)``."""
-        return self.likelihood.rough_residual(latent, target).mul_(-factor[..., None])
+
+def widened(module: nn.Module) -> nn.Module:
+    """The module, with what it holds in half precision turned to float32, in place."""
+    for each in named_state(module).values():
+        if each.is_floating_point() and each.dtype.itemsize < 4:
+            each.data = each.data.float()
+    return module
 
 
-def blew_up(first_loss: Any, last_loss: Any) -> Any:
-    """Whether a loss has run away, even if it has not overflowed yet."""
-    return last_loss > 1e6 * (abs(first_loss) + 1)
-
-
-def device_rows(X: Array, network: Network, device: torch.device) -> tuple[Tensor, torch.dtype]:
-    """The rows on the device, and the type that a batch must take. Bytes stay bytes until then."""
-    dtype = torch.int64 if network.tokens else own_dtype(network.module)
-    stored = dtype if X.itemsize >= dtype.itemsize else None
-    require_memory(
-        X.size * min(X.itemsize, dtype.itemsize),
-        "The training rows",
-        "Use fewer rows, or a device with more memory.",
-        device,
-    )
-    return to_tensor(X, device, stored), dtype
+def _is_lazy(module: nn.Module) -> bool:
+    return any(nn.parameter.is_lazy(each) for each in module.parameters())

@@ -1,73 +1,76 @@
 """Training many copies of a network at once, each on its own subset."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
-from torch import Tensor, optim
+from torch import Tensor
 
-from memorable.devices import CPU, Array, is_out_of_memory, move, to_tensor
-from memorable.families.net.layer_stack import LayerStack, State, named_state
-from memorable.families.net.network import Network, own_dtype, trained
-from memorable.families.net.recipe import Recipe, blew_up, device_rows
+from memorable.devices import Array, is_out_of_memory, move, to_numpy
+from memorable.families.net.inputs import has_room_for, loaded
+from memorable.families.net.layer_stack import LayerStack
+from memorable.families.net.loop import Feed, Loop, augmented, blew_up
+from memorable.families.net.network import Network, own_dtype
+from memorable.families.net.randomness import NOISE, Stream
+from memorable.families.net.recipe import ELEMENTWISE, Recipe
 from memorable.families.net.stack_draws import Dropouts, StackBatches
-from memorable.families.net.steps import add_prior_gradient
 from memorable.families.net.trunk import training_mode
 from memorable.fit import Fit, NotStackableError, Stack, StackPlan
 from memorable.memory import chunks
-from memorable.modules import duplicate, recording
-from memorable.rows import Rows
-from memorable.samples import Samples
+from memorable.modules import State, duplicate, named_state, recording, trained
+from memorable.samples import Batch, Loaded, mapped, tensors_of
 
 if TYPE_CHECKING:
     from memorable.families.net.trainer import NetFit
 
-# These treat every number alone, so one of them over a stack is one for each model.
-_ELEMENTWISE = (
-    *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.SGD, optim.RMSprop, optim.Adagrad, optim.Adadelta),
-)
-# A CPU gains nothing once the working memory of a stack has outgrown its cache. A model that takes
-# over half of this is trained alone.
+# A CPU gains nothing once the working memory of a stack has outgrown its cache.
 _CACHE_BYTES = 2**25
+# A model that takes a part of the cache still gains from sharing each call with this many, as long
+# as they take no more than this together.
+_FEW_MODELS, _FEW_BYTES = 8, 2**28
+# The draws on which augment must treat each row alone.
+_AUGMENT_TRIALS = 16
 
 
 class NetStack(Stack):
-    """Each model has the first weights and the batches of a refit, and dropout masks of its own.
-
-    A step makes the same calls for any number of models, and never waits for the device.
-    """
+    """Each model has the first weights and the batches of a refit, and dropout masks of its own."""
 
     @recording()
     def __init__(self, recipe: Recipe, network: Network, plan: StackPlan) -> None:
         _check_recipe(recipe)
-        if not trains_on_tensors(recipe, plan.fit.data.X) or isinstance(plan.queries, Samples):
-            raise NotStackableError("A dataset, a dict, augment and train_fn serve one at a time.")
-        self._recipe, self._network, self._plan = recipe, network, plan
-        data, self._dtype = plan.fit.data, own_dtype(network.module)
-        self._X, self._input_dtype = device_rows(data.X, network, plan.device)
-        self._target = to_tensor(data.target, plan.device, self._dtype)
-        self._queries = to_tensor(plan.queries, plan.device, None)
-        self.layers = LayerStack(duplicate(network.module).to(plan.device), network.n_latent)
+        data, device = plan.fit.data, plan.device
+        if not (has_room_for(data.X, device) and has_room_for(plan.queries, device)):
+            raise NotStackableError("A stack holds all its rows in memory, and these are too many.")
+        self._recipe, self._network, self._plan = recipe, move(network, device), plan
+        self._feed, self._dtype = Feed(data, self._network, hold=True), own_dtype(network.module)
+        self._queries = loaded(plan.queries, device)
+        self.layers = LayerStack(duplicate(network.module).to(device), network.n_latent)
         n_weights = sum(each.numel() for each in named_state(network.module).values())
         working = self._dtype.itemsize * (5 * n_weights + 3 * recipe.batch_size * network.width)
-        n_outputs = len(self._queries) * network.n_latent
+        n_outputs = plan.queries.shape[0] * network.n_latent
         self.bytes_per_model = working + StackBatches.bytes_for(len(data.weight)) + 16 * n_outputs
         self.best_size = 1024
-        if plan.device.type == "cpu":
-            self.best_size = int(np.clip(_CACHE_BYTES // working, 1, 128))
+        if device.type == "cpu":
+            few = np.clip(_FEW_BYTES // working, 1, _FEW_MODELS)
+            self.best_size = int(np.clip(_CACHE_BYTES // working, few, 128))
         self._try_a_step()
 
     def _try_a_step(self) -> None:
         seeds, device = np.arange(2), self._plan.device
-        x = self._X[: self._recipe.batch_size].to(self._input_dtype)
+        index = torch.arange(self._recipe.batch_size, device=device).repeat(2)
+        if self._recipe.augment is not None:
+            self._check_augment()
         try:
-            state = self._first_state(seeds)
+            state = {
+                name: torch.stack([each.detach()] * 2).requires_grad_(each.requires_grad)
+                for name, each in named_state(self.layers.module).items()
+            }
             training_mode(self.layers.module, self._recipe.tail)
-            with torch.enable_grad():
-                self.layers(state, torch.stack([x, x]), Dropouts(seeds, device)).sum().backward()
+            with torch.enable_grad(), self._network.rounding():
+                latent = self._forward(state, self._feed(index), Dropouts(seeds, device))
+            latent.sum().backward()
             self._predict(state, self._queries[:2], seeds)
         except Exception as error:  # anything can come out of a user's forward
             if is_out_of_memory(error):
@@ -76,6 +79,26 @@ class NetStack(Stack):
             raise NotStackableError(
                 f"The module does not run under torch.func.vmap ({cause})."
             ) from error
+
+    def _check_augment(self) -> None:
+        """It gets all the models' rows as one batch, so none of one's may reach another's."""
+        size, fit = self._recipe.batch_size, self._plan.fit
+        x = move(self._network, fit.device).inputs(fit.rows[:size], self._dtype)
+
+        def beside(other: Callable[[Tensor], Tensor], trial: int) -> list[Tensor]:
+            with Stream(trial, NOISE, fit.device):
+                both = mapped(lambda each: torch.cat([each, other(each)]), x)
+                return [each[:size] for each in tensors_of(augmented(self._recipe.augment, both))]
+
+        def marked(rows: Tensor) -> Tensor:
+            return rows * math.nan if rows.is_floating_point() else rows.roll(1, 0)
+
+        for trial in range(_AUGMENT_TRIALS):
+            for plain, found in zip(
+                beside(Tensor.clone, trial), beside(marked, trial), strict=True
+            ):
+                if found.isnan().any() if found.is_floating_point() else (found != plain).any():
+                    raise NotStackableError("augment must treat each row of a batch on its own.")
 
     @recording()
     def train(self, masks: Array, seeds: Array) -> Tensor:
@@ -86,90 +109,68 @@ class NetStack(Stack):
 
     @recording()
     def fits(self, masks: Array, seeds: Array) -> list[Fit | None]:
-        state, failed = move(self._trained(masks, seeds), CPU)
-        fit = cast("NetFit", self._plan.fit)
+        state, failed = self._trained(masks, seeds)
+        fit, weights = cast("NetFit", self._plan.fit), self._plan.weights(masks)
         return [
-            None
-            if failed[j]
-            else fit.with_state({name: each[j] for name, each in state.items()}, weight)
-            for j, weight in enumerate(self._plan.weights(masks))
+            None if bad else fit.with_state({name: x[j] for name, x in state.items()}, weights[j])
+            for j, bad in enumerate(to_numpy(failed))
         ]
 
     def _trained(self, masks: Array, seeds: Array) -> tuple[State, Tensor]:
         """The stacked parameters and buffers after training, and which models diverged."""
-        recipe, device, weights = self._recipe, self._plan.device, self._plan.weights(masks)
-        batches = StackBatches(weights, recipe.batch_size, recipe.steps_per_epoch, seeds, device)
+        recipe, device = self._recipe, self._plan.device
         state, dropouts = self._first_state(seeds), Dropouts(seeds, device)
-        learned = [each for each in state.values() if each.requires_grad]
-        decay = to_tensor(recipe.precision / batches.totals, device, self._dtype)
-        decays = [decay.reshape(-1, *[1] * (each.ndim - 1)) for each in learned]
-        options = recipe.optimizer_options(device)
-        centres = [each.detach().clone() if recipe.from_start else None for each in learned]
-        optimizer = recipe.optimizer(learned, **options)
+        learned = {name: each for name, each in state.items() if each.requires_grad}
+        loop = Loop(
+            *(recipe, self._feed, self._plan.weights(masks), seeds),
+            weights=learned,
+            optimizer=recipe.optimizer(learned.values(), **recipe.optimizer_options(device)),
+            forward=lambda step: self._forward(state, step.x, dropouts),
+        )
         training_mode(self.layers.module, recipe.tail)
-        losses, last = [], recipe.epochs_to_run * recipe.steps_per_epoch - 1
-        for step, (x, target, factor) in enumerate(self._steps(batches)):
-            with torch.enable_grad():
-                latent = self.layers(state, x, dropouts)
-            latent.backward(recipe.loss_gradient(latent.detach(), target, factor))
-            with torch.no_grad():
-                for weight, share, centre in zip(learned, decays, centres, strict=True):
-                    add_prior_gradient(weight, share, centre)
-                if step in (0, last):
-                    losses.append((recipe.likelihood.loss(latent, target) * factor).sum(1))
-            optimizer.param_groups[0]["lr"] = options["lr"] * recipe.decay(step)
-            optimizer.step()
-            optimizer.zero_grad()
-        sound = [each.detach().reshape(len(masks), -1).isfinite().all(1) for each in learned]
+        ends, losses = (0, recipe.epochs_to_run * recipe.steps_per_epoch - 1), []
+        for steps in loop.epochs():
+            for step in steps:
+                if len(loss := loop.take(step, report=loop.n_steps in ends)):
+                    losses.append(loss)
+        state = {name: each.detach() for name, each in state.items()}
+        sound = [state[name].reshape(len(masks), -1).isfinite().all(1) for name in learned]
         return state, blew_up(losses[0], losses[-1]) | ~torch.stack(sound).all(0)
 
-    def _steps(self, batches: StackBatches) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """The rows, targets and factors of each step, with the models along the first axis."""
-        epochs = batches.epochs(self._dtype)
-        for _ in range(self._recipe.epochs_to_run):
-            rows, factor = next(epochs)
-            for step in range(len(rows)):
-                index = rows[step].flatten()
-                x, target = (
-                    each.index_select(0, index).unflatten(0, rows.shape[1:])
-                    for each in (self._X, self._target)
-                )
-                yield x.to(self._input_dtype), target, factor[step]
+    def _forward(self, state: State, x: Batch, dropouts: Dropouts) -> Tensor:
+        by_model = mapped(lambda each: each.unflatten(0, (len(dropouts.keys), -1)), x)
+        return self.layers(state, by_model, dropouts)
 
     def _first_state(self, seeds: Array) -> State:
         """The parameters and buffers of each seed's new module, stacked."""
-        built = {seed: named_state(self._recipe.build(seed)) for seed in set(seeds.tolist())}
+        built = {seed: self._recipe.first_state(seed) for seed in set(seeds.tolist())}
         learned = trained(self.layers.module)
-        stacked = {
-            name: torch.stack([built[seed][name].detach() for seed in seeds.tolist()])
-            for name in named_state(self.layers.module)
-        }
         return {
-            name: each.to(self._plan.device).requires_grad_(name in learned)
-            for name, each in stacked.items()
+            name: torch.stack([built[seed][name] for seed in seeds.tolist()])
+            .to(own.device, own.dtype)
+            .requires_grad_(name in learned)
+            for name, own in named_state(self.layers.module).items()
         }
 
-    def _predict(self, state: State, queries: Tensor, seeds: Array) -> Tensor:
+    def _predict(self, state: State, queries: Loaded, seeds: Array) -> Tensor:
         self.layers.module.eval()
-        parts, dropouts = [], Dropouts(seeds, self._plan.device)
+        parts, dropouts, count = [], Dropouts(seeds, self._plan.device), len(seeds)
         with torch.no_grad():
-            for rows in chunks(len(queries), len(seeds) * self._network.width):
-                x = queries[rows].to(self._input_dtype)
-                parts.append(self.layers(state, x.expand(len(seeds), *x.shape).clone(), dropouts))
+            for rows in chunks(queries.shape[0], count * self._network.width):
+                x = self._network.inputs(queries[rows], self._dtype)
+                x = mapped(lambda each: each.expand(count, *each.shape).clone(), x)
+                parts.append(self.layers(state, x, dropouts))
         return torch.cat(parts, 1)
-
-
-def trains_on_tensors(recipe: Recipe, X: Rows) -> bool:
-    """Whether a step is our own, on rows of one array as they are."""
-    return not (isinstance(X, Samples) or recipe.augment or recipe.train_fn)
 
 
 def _check_recipe(recipe: Recipe) -> None:
     if not recipe.n_epochs:
         raise NotStackableError("With max_epochs=0 it is not known how the network was trained.")
+    if recipe.train_fn:
+        raise NotStackableError("train_fn trains one network at a time.")
     if recipe.callbacks:
         raise NotStackableError("skorch callbacks work on one network at a time.")
-    if recipe.optimizer not in _ELEMENTWISE or "param_groups" in recipe.optimizer_arguments:
+    if recipe.optimizer not in ELEMENTWISE or "param_groups" in recipe.optimizer_arguments:
         name = getattr(recipe.optimizer, "__name__", recipe.optimizer)
         raise NotStackableError(
             f"The optimizer {name} has parameter groups, or may not treat each weight alone."

@@ -6,7 +6,6 @@ stack. Here number i of a model is a hash of its seed and of i (SplitMix64), and
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -89,17 +88,18 @@ class StackBatches:
         """About the most memory that the batches of one model take."""
         return 128 * max(n_rows, _ROWS_AHEAD)
 
-    def epochs(self, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
-        """Without end: the rows and factors of an epoch, both ``(n_steps, k, size)``."""
-        n_epochs = max(1, _ROWS_AHEAD // (self._n_steps * self._size))
-        shape = (len(self._share), n_epochs, self._n_steps, self._size)
-        for first in count(0, n_epochs):
-            parts = [self._stretch(*each, first, first + n_epochs) for each in self._streams]
-            rows = torch.cat(parts, 2).gather(2, self._column[:, None].expand(-1, n_epochs, -1))
+    def epochs(self, n_epochs: int, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
+        """The rows and factors of each epoch, both ``(n_steps, k, size)``."""
+        ahead = max(1, _ROWS_AHEAD // (self._n_steps * self._size))
+        for first in range(0, n_epochs, ahead):
+            count = min(ahead, n_epochs - first)
+            shape = (len(self._share), count, self._n_steps, self._size)
+            parts = [self._stretch(*each, first, first + count) for each in self._streams]
+            rows = torch.cat(parts, 2).gather(2, self._column[:, None].expand(-1, count, -1))
             factor = self._share.gather(1, rows.flatten(1)).reshape(shape)
             factor = factor.mul_(self._scale[:, None, None]).to(dtype)
             rows, factor = (each.reshape(shape).permute(1, 2, 0, 3) for each in (rows, factor))
-            for epoch in range(n_epochs):
+            for epoch in range(count):
                 yield rows[epoch].contiguous(), factor[epoch]
 
     def _stretch(self, key: Tensor, taken: Array, sizes: Tensor, first: int, stop: int) -> Tensor:
@@ -134,19 +134,6 @@ class StackBatches:
 
     def _range(self, stop: int) -> Tensor:
         return torch.arange(stop, device=self._device)
-
-
-class RefitBatches:
-    """The batches that one model has in a stack, in the form of ``Batches``."""
-
-    def __init__(self, weight: Array, size: int, n_steps: int, seed: int) -> None:
-        batches = StackBatches(weight[None], size, n_steps, np.array([seed]), CPU)
-        self.total, self._epochs = float(batches.totals[0]), batches.epochs(torch.float64)
-
-    def epoch(self) -> tuple[Array, Array]:
-        """Rows and factors, ``(n_steps, size)``."""
-        rows, factor = next(self._epochs)
-        return to_numpy(rows[:, 0]), to_numpy(factor[:, 0])
 
 
 class Dropouts(TorchFunctionMode):

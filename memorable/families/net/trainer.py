@@ -4,24 +4,26 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from memorable.codec import stored
-from memorable.devices import Array, move
+from memorable.devices import Array, kept, move
 from memorable.families.net.features import last_hidden
+from memorable.families.net.footprint import require_room_for_weights
+from memorable.families.net.inputs import has_room_for, near
 from memorable.families.net.laplace import MANY_CLASSES, Laplace, Method
+from memorable.families.net.mlp import MLP
 from memorable.families.net.network import Network
-from memorable.families.net.probe import describe_recipe
+from memorable.families.net.probe import describe_start
 from memorable.families.net.recipe import Recipe
-from memorable.families.net.stack import NetStack, trains_on_tensors
-from memorable.families.net.steps import Extra
-from memorable.families.net.training import Net, train
+from memorable.families.net.stack import NetStack
+from memorable.families.net.training import Extra, Net, own_decay, train
 from memorable.families.net.trunk import Trunk
 from memorable.fit import Data, Fit, Linearization, Stack, StackPlan, Trainer
 from memorable.fit.effects import Effects
 from memorable.fit.outputs import QueryOutput
 from memorable.fit.site_effects import site_effects
-from memorable.modules import duplicate
+from memorable.modules import State, duplicate
 from memorable.rows import Rows
 
 # The evidence and training take turns until the precision moves by less than this factor.
@@ -39,12 +41,14 @@ class NetTrainer(Trainer):
     method: Method
     #: If there is one, ``data`` holds its outputs, and the network is only the tail after it.
     trunk: Trunk | None = field(default=None, kw_only=True)
+    #: Whether ``network`` still has the first weights of the recipe's seed, so none need be built.
+    untrained: bool = field(default=False, kw_only=True)
 
     stochastic = averages_effects = True
 
     @property
     def stacks(self) -> bool:
-        return trains_on_tensors(self.recipe, self.data.X)
+        return not self.recipe.train_fn and has_room_for(self.data.X, self.device)
 
     def train(self, weight: Array, seed: int | None = None, near: Any = None) -> "NetFit":
         if near is not None and not self.recipe.n_epochs:
@@ -54,11 +58,15 @@ class NetTrainer(Trainer):
             )
         data = replace(self.data, weight=weight)
         seed = self.recipe.seed if seed is None else int(seed)
-        net, network = train(self.recipe, self.network, data, self.device, seed)
+        if self.untrained and seed == self.recipe.seed:
+            module = duplicate(self.network.module) if self.recipe.n_epochs else self.network.module
+        else:
+            module = self.recipe.build(seed)
+        net, network = train(self.recipe, self.network, module, data, self.device, seed)
         recipe = replace(
             self.recipe, stop_after=getattr(net, "best_epoch_", self.recipe.stop_after)
         )
-        trainer = replace(self, recipe=recipe, network=network)  # one copy serves both
+        trainer = replace(self, recipe=recipe, network=network, untrained=False)
         return NetFit(trainer, weight, network, net)
 
     def stack(self, plan: StackPlan) -> Stack:
@@ -84,35 +92,47 @@ class NetFit(Fit):
 
     trainer: NetTrainer
     network: Network
-    #: What trained it, with a module of its own; ``None`` if a stack did.
+    #: What trained it, around the same module; ``None`` if a stack did.
     net: Net | None
 
     @property
     def quadratic(self) -> bool:
         return False
 
+    @property
+    def precision(self) -> float:
+        """That of the prior."""
+        return self.trainer.recipe.prior_precision(self.weight)
+
+    @property
+    def penalty_per_row(self) -> float:
+        # The drift that follows is far smaller than the error of an approximate Hessian.
+        recipe = self.trainer.recipe
+        known = self.trainer.method.exact and not recipe.decoupled and self.weight.any()
+        return 1 - recipe.precision / self.precision if known else 0.0
+
+    @property
+    def inputs(self) -> Rows:
+        rows: Rows = kept(self.data, self.device, lambda: near(self.rows[:], self.device))
+        return rows
+
     def latent(self, X: Rows) -> Tensor:
         return move(self.network, self.device).latent(X)
 
-    def with_state(self, state: dict[str, Tensor], weight: Array) -> "NetFit":
-        """The fit with these parameters and buffers, which a stack trained at ``weight``."""
-        module = duplicate(self.network.module)
-        with torch.no_grad():
-            for name, own in (*module.named_parameters(), *module.named_buffers()):
-                own.copy_(state[name])
-        network = replace(self.network, module=module)
-        return replace(self, weight=weight, network=network, net=None)
+    def with_state(self, state: State, weight: Array) -> "NetFit":
+        """The fit with these parameters and buffers, which were trained at ``weight``."""
+        return replace(self, weight=weight, network=replace(self.network, state=state), net=None)
 
     def learned_features(self) -> Tensor:
-        return last_hidden(move(self.network, self.device), self.rows)
+        return last_hidden(move(self.network, self.device), self.inputs)
 
     def laplace(self) -> Laplace:
         """The Gauss-Newton matrix at these weights."""
-        network, data = move(self.network, self.device), replace(self.data, weight=self.weight)
-        return Laplace(network, self.trainer.method, data, self.likelihood)
+        data = replace(self.data, X=self.inputs, weight=self.weight)
+        return Laplace(move(self.network, self.device), self.trainer.method, data, self.likelihood)
 
     def linearize(self) -> Linearization:
-        return self.laplace().linearization(self.trainer.recipe.precision)
+        return self.laplace().linearization(self.precision)
 
     def effects_by_damping(
         self,
@@ -123,7 +143,7 @@ class NetFit(Fit):
         *,
         own: bool,
     ) -> Effects:
-        network, delta = move(self.network, self.device), self.trainer.recipe.precision
+        network, delta = move(self.network, self.device), self.precision
         task = self, network, delta, X, measure, candidates, dampings
         narrow = self.likelihood.competing and network.n_latent > MANY_CLASSES
         return site_effects(*task, own=own, narrow=narrow)
@@ -146,5 +166,22 @@ def carry_on(
     """
     recipe = replace(recipe, seed=seed)
     if start is None:
-        return train(recipe, describe_recipe(recipe, data), data, device, seed, extra, allowed)[1]
-    return train(recipe.starting_from(start), start, data, device, seed, extra, allowed)[1]
+        module = first_module(recipe)
+        start = describe_start(recipe, module, data)
+        if own_decay(recipe, start)[0]:
+            raise ValueError(
+                "The optimizer's own weight decay would pull the network away from earlier tasks. "
+                "Set optimizer__weight_decay=0, and use prior_precision."
+            )
+    else:
+        module = start.module
+    return train(recipe, start, duplicate(module), data, device, seed, extra, allowed)[1]
+
+
+def first_module(recipe: Recipe) -> nn.Module:
+    """``recipe.start()``, unless there would be no room to train and score it."""
+    if isinstance(recipe.source, MLP):
+        require_room_for_weights(recipe.source)
+        return recipe.start()
+    require_room_for_weights(module := recipe.start())
+    return module

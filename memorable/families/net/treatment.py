@@ -5,8 +5,9 @@ import re
 from torch import nn
 
 from memorable.devices import Array
-from memorable.families.net.network import Layout, Network, trained
+from memorable.families.net.network import Layout, Network
 from memorable.families.net.probe import probe_rows
+from memorable.modules import trained
 from memorable.posterior.kronecker import WIDEST_FACTOR
 
 _MATRIX_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -14,13 +15,14 @@ _MATRIX_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 def last_layer(network: Network, X: Array) -> Layout:
     """The parameters of the last Linear or convolution layer that runs and is trained."""
-    layout, module, ran = network.layout, network.working_copy(network.dtype), list[nn.Module]()
-    for layer in module.modules():
-        if isinstance(layer, _MATRIX_LAYERS) and trained(layer):
-            layer.register_forward_hook(lambda layer, *_: ran.append(layer))
-    network.run(module, probe_rows(X), network.dtype)
-    own = {id(parameter) for layer in ran[-1:] for parameter in layer.parameters()}
-    names = tuple(name for name, parameter in trained(module).items() if id(parameter) in own)
+    layout, ran = network.layout, list[nn.Module]()
+    with network.holding(network.dtype) as module:
+        for layer in module.modules():
+            if isinstance(layer, _MATRIX_LAYERS) and trained(layer):
+                layer.register_forward_hook(lambda layer, *_: ran.append(layer))
+        network.run(module, probe_rows(X), network.dtype)
+        own = {id(parameter) for layer in ran[-1:] for parameter in layer.parameters()}
+        names = tuple(name for name, parameter in trained(module).items() if id(parameter) in own)
     if names and set(names) <= set(layout.others):  # such as one under weight_norm
         return Layout({}, others=names, vectorized=layout.vectorized)
     if not layout.matrices:

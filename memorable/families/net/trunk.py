@@ -5,7 +5,7 @@ must be a chain of the module's own layers, each given the output of the one bef
 """
 
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,10 +15,11 @@ from torch import Tensor, nn
 
 from memorable.codec import stored
 from memorable.devices import Array, move, to_numpy
-from memorable.families.net.network import Network, as_latent, call, main_output, own_dtype, trained
+from memorable.families.net.inputs import near
+from memorable.families.net.network import Layout, Network, as_latent, call, main_output, own_dtype
 from memorable.families.net.probe import probe_rows
 from memorable.families.net.randomness import NOISE, Stream
-from memorable.modules import duplicate, recording
+from memorable.modules import duplicate, recording, trained
 from memorable.rows import Rows
 
 # In a chain, this stands for the flattening that a forward does between two layers.
@@ -85,7 +86,8 @@ class Trunk:
     def find(cls, network: Network, X: Rows) -> "Trunk | None":
         """The trunk of a module that was described on the CPU, if it has one."""
         module, rows = network.module, probe_rows(X)
-        with Stream(0, NOISE), recording():
+        every = replace(network, layout=Layout({}, others=tuple(trained(module))))
+        with Stream(0, NOISE), recording(), every.holding(own_dtype(module)):
             chain = _chain(network, rows)
         if not chain or set(trained(Tail(module, chain))) != set(trained(module)):
             return None
@@ -96,15 +98,15 @@ class Trunk:
 
     def features(self, X: Rows, device: torch.device) -> Array:
         """What the tail takes, for each of these rows."""
-        network = move(self.network, device)
-        module, found = network.working_copy(network.latent_dtype), None
-        for rows in network.slices(X.shape[0], network.width // 4, "Frozen layers"):
-            part = to_numpy(self._at_cut(module, network.inputs(X[rows], network.latent_dtype)))
-            if found is None:
-                found = np.empty((X.shape[0], *part.shape[1:]), part.dtype)
-            found[rows] = part
+        network, found, X = move(self.network, device), None, near(X, device)
+        with network.holding(network.latent_dtype) as module:
+            for rows in network.slices(X.shape[0], network.width // 4, "Frozen layers"):
+                part = self._at_cut(module, network.inputs(X[rows], network.latent_dtype))
+                if found is None:
+                    found = part.new_empty((X.shape[0], *part.shape[1:]))
+                found[rows] = part
         assert found is not None
-        return found
+        return to_numpy(found)
 
     def bytes_of_features(self) -> float:
         """For all the training rows; infinite if their shape depends on the batch."""
@@ -121,7 +123,8 @@ class Trunk:
         return whole
 
     def _probe(self, rows: Rows) -> Tensor:
-        return self._at_cut(self.network.module, self._inputs(rows))
+        with self.network.holding(own_dtype(self.network.module)) as module:
+            return self._at_cut(module, self._inputs(rows))
 
     def _inputs(self, rows: Rows) -> Any:
         return self.network.inputs(rows, own_dtype(self.network.module))
@@ -142,19 +145,17 @@ class Trunk:
         """Whether trunk and tail give what the whole does, in prediction and in training."""
         module, size = self.network.module, self.network.n_latent
         tail, found = Tail(module, self.chain), list[Tensor]()
-        buffers, features = [each.clone() for each in tail.buffers()], self._probe(rows)
+        features = self._probe(rows)
         if len(features) != rows.shape[0] or not features.is_floating_point():
             return False
-        with torch.no_grad(), suppress(RuntimeError, TypeError):
+        lent = self.network.holding(own_dtype(module))
+        with lent, torch.no_grad(), suppress(RuntimeError, TypeError):
             for training in (False, True):
                 if training:
                     training_mode(module, self.chain)
                 for each, x in ((module, self._inputs(rows)), (tail, features.clone())):
                     with Stream(0, NOISE):
                         found.append(as_latent(call(each, x), size))
-        for buffer, before in zip(tail.buffers(), buffers, strict=True):
-            buffer.copy_(before)
-        module.eval()
         return len(found) == 4 and all(map(torch.allclose, found[::2], found[1::2]))
 
 

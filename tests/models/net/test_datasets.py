@@ -116,7 +116,7 @@ def test_the_default_network_takes_a_dataset_and_queries_in_an_array():
     model = quick(likelihood="gaussian").fit(TensorDataset(torch.tensor(X)), target)
     assert_allclose(model.influence(X[:3]), plain.influence(X[:3]), rtol=1e-8)
     data = {"X": TensorDataset(torch.tensor(X), torch.tensor(y))}
-    assert fitted(quick(), data, n_subsets=2, n_validation=0).engine_ == "joblib"
+    assert fitted(quick(), data, n_subsets=2, n_validation=0).engine_ == "stacked"
 
 
 def test_a_large_dataset_is_read_in_batches_and_not_kept():

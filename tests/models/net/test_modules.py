@@ -210,11 +210,9 @@ def test_what_would_mislead_is_refused(layer, message):
         quick(nn.Sequential(seeded(mlp), layer)).fit(*rows())
 
 
-def test_a_module_with_nothing_to_train_or_in_half_precision_is_refused():
+def test_a_module_with_nothing_to_train_is_refused():
     with pytest.raises(ValueError, match="all are frozen"):
         quick(seeded(mlp).requires_grad_(False)).fit(*rows())
-    with pytest.raises(ValueError, match="bfloat16"):
-        quick(seeded(mlp).bfloat16()).fit(*rows())
 
 
 def test_a_use_of_a_weight_that_only_some_rows_take_is_an_error():

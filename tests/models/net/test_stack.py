@@ -1,7 +1,5 @@
 """Stacked training is the same training as a refit."""
 
-from itertools import islice
-
 import numpy as np
 import pytest
 import torch
@@ -21,6 +19,7 @@ from tests.models.net.nets import (
     seeded,
     unfinished,
 )
+from tests.models.net.test_datasets import FORMS
 from tests.models.net.test_modules import MODULES, TOKENS, data, tied
 
 pytestmark = unfinished
@@ -77,6 +76,9 @@ CASES = {
     "gaussian": (rows(), {"likelihood": "gaussian"}),
     "poisson": (rows(), {"likelihood": "poisson"}),
     "momentum": (rows(), {"optimizer": torch.optim.SGD, "optimizer__momentum": 0.9}),
+    "own decay": (rows(), {"optimizer": torch.optim.SGD, "optimizer__weight_decay": 0.3}),
+    "AdamW": (rows(), {"optimizer": torch.optim.AdamW, "optimizer__weight_decay": 2.0}),
+    "augment": (rows(), {"augment": lambda x: x.flip(1).mul_(2)}),
     "instance": (rows(), {"module": seeded(lambda: mlp(dropout=0.3))}),
     "tied weights": (rows(), {"module": tied}),
     "batch norm and dropout": (rows(60, (2, 4, 4)), {"module": lambda: cnn().double()}),
@@ -96,15 +98,29 @@ def test_each_model_is_the_refit_of_its_own_mask_and_seed(name, monkeypatch):
     masks, seeds = masks_for(plan, 3), np.array([5, 5, 2**31 + 9])
     before, together = torch.get_rng_state(), stack.train(masks, seeds).numpy()
     assert torch.equal(torch.get_rng_state(), before)
-    monkeypatch.setattr("memorable.families.net.steps.Stream", with_the_stacks_masks)
+    monkeypatch.setattr("memorable.families.net.loop.Stream", with_the_stacks_masks)
     assert_close(together, refits(model, plan, masks, seeds), 1e-4)
     assert_close(stack.train(masks[2:], seeds[2:]).numpy(), together[2:], 1e-4)
     assert np.abs(together[0] - together[1]).max() > 1e-3
 
 
-def test_other_seeds_agree_with_refits_in_distribution():
+@pytest.mark.parametrize("form", FORMS)
+def test_a_dict_or_a_dataset_is_stacked_as_its_arrays_are(form):
+    (X, y), (module, convert) = rows(), FORMS[form]
+    found = []
+    for net, given in ((quick(module), convert(X, y)), (quick(mlp), X)):
+        fit = net.set_params(batch_size=16).fit(given, y)._fit
+        stack, plan = stack_of(net, fit.rows)
+        found.append(stack.train(masks_for(plan, 3), np.arange(3)).numpy())
+    assert_close(*found, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"module__dropout": 0.2}, {"augment": lambda x: x + torch.randn_like(x)}]
+)
+def test_other_seeds_agree_with_refits_in_distribution(settings):
     X, y = rows()
-    model = quick(mlp, module__dropout=0.2, batch_size=32, lr=0.05).fit(X, y)
+    model = quick(mlp, batch_size=32, lr=0.05, **settings).fit(X, y)
     stack, plan = stack_of(model, X)
     masks = np.tile(masks_for(plan, 1), (40, 1))
     stacked = stack.train(masks, np.arange(40)).numpy()
@@ -135,6 +151,8 @@ def test_a_model_that_diverges_is_nan_and_harms_no_other(outlier):
     [
         ({"module": seeded(mlp), "max_epochs": 0}, "max_epochs=0"),
         ({"callbacks": [EpochTimer()]}, "callbacks"),
+        ({"augment": lambda x: x + x.mean(0)}, "each row"),
+        ({"augment": lambda x: x.flip(0) if torch.rand(()) < 0.3 else x}, "each row"),
         ({**LBFGS, "max_epochs": 1}, "LBFGS"),
         ({"module": lambda: nn.Sequential(nn.AlphaDropout(), mlp())}, "vmap"),
     ],
@@ -159,8 +177,8 @@ def test_batches_are_even_unbiased_and_blind_to_the_rest_of_the_stack(monkeypatc
     weights = rng.permuted(np.arange(40) < counts[:, None], axis=1) * rng.uniform(1, 2, 40)
 
     def drawn(models):
-        epochs = StackBatches(weights[models], 8, 5, models, CPU).epochs(torch.float64)
-        return [torch.cat(each).numpy() for each in zip(*islice(epochs, 63), strict=True)]
+        epochs = StackBatches(weights[models], 8, 5, models, CPU).epochs(63, torch.float64)
+        return [torch.cat(each).numpy() for each in zip(*epochs, strict=True)]
 
     index, factor = drawn(np.arange(7))
     assert not factor[:, 0].any()

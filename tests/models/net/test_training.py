@@ -135,8 +135,7 @@ class TestSkorch:
         [
             ({"optimizer": torch.optim.SGD, "lr": 1e30}, "diverged"),
             ({"optimizer": torch.optim.SGD, "lr": 500.0}, "diverged: the loss rose"),
-            ({"optimizer": torch.optim.AdamW}, "weight decay"),
-            ({"optimizer__weight_decay": 0.1}, "weight decay"),
+            ({"optimizer": torch.optim.AdamW, "prior_precision": "evidence"}, "weight decay"),
             ({"optimizer__nonsense": 1}, "nonsense"),
             ({"optimizer": torch.optim.LBFGS, "batch_size": 8}, "batch_size=-1"),
             ({"callbacks": [EarlyStopping()]}, "validation split"),
@@ -212,7 +211,7 @@ class TestRefits:
 
 def test_rows_are_seen_equally_often_and_weighted_without_bias():
     weight = np.random.default_rng(0).integers(0, 4, 100).astype(float)
-    batches = Batches(weight, 16, 7, seed=0)
+    batches = Batches(weight, 16, 7, 0, CPU)
     seen, factor = (np.ravel(x) for x in zip(*(batches.epoch() for _ in range(100)), strict=True))
     assert np.ptp(np.bincount(seen, minlength=100)[weight > 0]) <= 1
     assert_close(np.bincount(seen, factor, 100) / 700, weight / weight.sum(), 0.01)
@@ -220,7 +219,7 @@ def test_rows_are_seen_equally_often_and_weighted_without_bias():
 
 def test_complementary_subsets_with_one_seed_stay_in_step():
     half = np.r_[np.ones(1000), np.random.default_rng(0).random(500) < 0.5]
-    pair = [Batches(w, 128, 12, seed=3) for w in (half, np.r_[np.ones(1000), 1 - half[1000:]])]
+    pair = [Batches(w, 128, 12, 3, CPU) for w in (half, np.r_[np.ones(1000), 1 - half[1000:]])]
     for _ in range(50):
         left, right = (batches.epoch()[0] for batches in pair)
     shared = sum(len(np.intersect1d(a, b)) for a, b in zip(left, right, strict=True))
