@@ -200,6 +200,13 @@ def mapped(function: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
     return {name: function(each) for name, each in batch.items()}
 
 
+def concatenated(parts: list[Any]) -> Batch:
+    """Batches of one form, as one."""
+    if isinstance(parts[0], Tensor):
+        return torch.cat(parts)
+    return {name: torch.cat([each[name] for each in parts]) for name in parts[0]}
+
+
 def tensors_of(batch: Batch) -> list[Tensor]:
     """Its one tensor, or all of them."""
     return [batch] if isinstance(batch, Tensor) else [batch[name] for name in sorted(batch)]

@@ -1,4 +1,5 @@
 import os
+from functools import wraps
 
 import pytest
 import torch
@@ -33,6 +34,7 @@ def second_device(request, monkeypatch):
     for name in ("item", "cpu", "__bool__", "__float__"):
         original = getattr(torch.Tensor, name)
 
+        @wraps(original)
         def read(tensor, *args, original=original, **kwargs):
             if tensor.device.type == "lazy":
                 torch._lazy.mark_step()

@@ -52,12 +52,15 @@ class Reads(TorchFunctionMode):
     count = 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.note(func, args)
+        return func(*args, **(kwargs or {}))
+
+    def note(self, func, args):
         name = func.__name__
         self.count += name in self.NAMES.split()
         if name in ("__getitem__", "__setitem__"):
             index = args[1] if isinstance(args[1], tuple) else args[1:2]
             self.count += any(getattr(each, "dtype", None) is torch.bool for each in index)
-        return func(*args, **(kwargs or {}))
 
 
 def stack_of(model, X, device=CPU):

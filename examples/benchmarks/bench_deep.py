@@ -82,6 +82,19 @@ def trunk(args):
         )
 
 
+def head(args):
+    """The scores of a 256-to-10 head on a small frozen trunk, for 600 images."""
+    X, y = images(args, 600)[:2]
+    torch.manual_seed(0)
+    blocks = block(3, 64, True), block(64, 128, True), block(128, 256, True)
+    module = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 10))
+    module[:-1].requires_grad_(False)
+    module = MemorableNet(module, random_state=0).fit(X, y).net_.module_
+    plain = timed(partial(forward, module, X), 5)[0]
+    ours, model = timed(partial(analysed, module, X, y), 5)
+    print(f"a forward pass {plain:.2f} s; scores ({model.hessian_}) {ours / plain:.2f} passes")
+
+
 def trained_resnet(X, y, width):
     net = MemorableNet(resnet9, module__w=width, max_epochs=6, batch_size=50, lr=0.003)
     return net.set_params(hessian="last_layer", random_state=0).fit(X, y).net_.module_
@@ -222,4 +235,4 @@ def add_arguments(parser):
 
 
 if __name__ == "__main__":
-    run([trunk, resnet, classes, dataset, transformer], __doc__, add_arguments)
+    run([trunk, head, resnet, classes, dataset, transformer], __doc__, add_arguments)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from memorable.applications.labels.cost import folds_are_cheaper
 from memorable.applications.labels.folds import judge_by_folds, judge_probabilities
 from memorable.applications.labels.judgement import Judgement
 from memorable.applications.labels.one_fit import judge_fit
@@ -39,7 +40,8 @@ def find_label_issues(
     """Rank the training rows by how strongly the other rows contradict their label or target.
 
     Each row is judged by a prediction that has not seen it. That comes from one fit where the model
-    has a leave-one-out formula, and otherwise from refits over folds. Read more in the
+    has a leave-one-out formula, and otherwise from refits over folds. A linear model of
+    scikit-learn's takes the folds too where they are much faster, as on text. Read more in the
     :ref:`guide <label_issues>`.
 
     Parameters
@@ -108,11 +110,12 @@ def find_label_issues(
 def _from_estimator(
     estimator: Any, X: Any, y: Any, cv: Any, threshold: float | None
 ) -> "pd.DataFrame":
-    """By the formula if there is one, and otherwise by folds."""
+    """By the formula if there is one that is worth its time, and otherwise by folds."""
     steps, model = take_apart(estimator)
     ours = isinstance(model, MemorableModel)
     # Folds judge every row, whatever rows a sampler adds or drops.
-    if ours or (has_loo_formula(estimator) and not any(map(is_sampler, steps))):
+    known = has_loo_formula(estimator) and not any(map(is_sampler, steps))
+    if ours or (known and not folds_are_cheaper(estimator, X, y)):
         subject = unwrap(estimator, X, y)
         fit = subject.fit
         if fit.has_scores:

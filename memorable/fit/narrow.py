@@ -1,7 +1,6 @@
 """The scores of a classifier whose rows each keep only a few directions of their latent.
 
-Each direction costs a backward pass. The approximate ``H`` that goes with this holds no row's
-curvature, so a row's step is its residual, which is one of the directions.
+Each direction costs a backward pass. A row's residual is one of them, and so is its step.
 """
 
 from dataclasses import dataclass
@@ -18,7 +17,10 @@ from memorable.posterior import formulas
 @stored("fit.narrow_linearization")
 @dataclass(frozen=True, kw_only=True)
 class NarrowLinearization(Linearization):
-    """Its ``curvature`` and ``variance`` are ``(n, K, K)``, in each row's ``basis``."""
+    """Its ``curvature``, ``held`` and ``variance`` are ``(n, K, K)``, in each row's ``basis``.
+
+    Here a ``held`` of ``None`` says that ``H`` holds no row's curvature.
+    """
 
     #: ``(n, K, C)``, orthonormal.
     basis: Tensor
@@ -28,10 +30,12 @@ class NarrowLinearization(Linearization):
     def scored(self, weight: Tensor) -> "NarrowScores":
         kept = formulas.trace(self.curvature)
         curvature = weight[:, None, None] * self.curvature
-        own = formulas.variance_without(self.variance, -curvature)
+        held = weight[:, None, None] * (0 * curvature if self.held is None else self.held)
+        own = formulas.corrected_variance(self.variance, held, curvature)
         # What is left out is taken to have the variance of what is kept.
         leverage = formulas.leverage(own, curvature) * torch.where(kept > 0, self.trace / kept, 1)
-        steps = (weight[:, None] * self.residual)[..., None]
+        pull = self.basis @ (weight[:, None] * self.pull)[..., None]
+        steps = self.basis.mT @ (formulas.removal_gain(self.variance, held) @ pull)
         shift = (self.basis.mT @ (self.variance @ (self.basis @ steps)))[..., 0]
         return NarrowScores(self, weight, leverage, steps, shift, shift.isnan().any(1))
 
@@ -60,10 +64,14 @@ class NarrowScores(RowScores):
         return whole
 
     def held(self, rows: Tensor | slice) -> Tensor:
+        if self.linearization.held is not None:
+            return self._whole(self.weight[rows, None, None] * self.linearization.held[rows], rows)
         size = self.steps.shape[1]
         return self.weight.new_zeros(()).expand(len(self.weight[rows]), size, size)
 
     def loo_variance(self, rows: slice = slice(None)) -> Tensor:
+        if self.linearization.held is not None:
+            return super().loo_variance(rows)
         return self.variance(rows)
 
     def _whole(self, core: Tensor, rows: Tensor | slice) -> Tensor:

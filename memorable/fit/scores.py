@@ -35,6 +35,14 @@ class Linearization:
     held: Tensor | None = None
     #: ``formulas.removal_gain``, where the family can compute it without cancellation.
     gain: Tensor | None = None
+    #: The residual with which each row pulled on the model, if that is not the one it has now. It
+    #: lies along that one.
+    pulled: Tensor | None = None
+
+    @property
+    def pull(self) -> Tensor:
+        """What removing a row takes away, ``(n, C)``."""
+        return self.residual if self.pulled is None else self.pulled
 
     def scored(self, weight: Tensor) -> "RowScores":
         """What leaving out each row does, at these weights."""
@@ -82,7 +90,7 @@ class RowScores:
             else:
                 gain = fit.gain[rows]
                 imprecise = formulas.trace(gain).isnan()
-            steps = formulas.product(gain, scale * fit.residual[rows].reshape(len(gain), size, -1))
+            steps = formulas.product(gain, scale * fit.pull[rows].reshape(len(gain), size, -1))
             shift = formulas.product(variance, steps).flatten(1)
             parts.append((formulas.leverage(own, curvature), steps, shift, imprecise))
         leverage, steps, shift, imprecise = map(torch.cat, zip(*parts, strict=True))
@@ -122,7 +130,7 @@ class RowScores:
 
     def pull(self, rows: Tensor | slice) -> Tensor:
         """The weighted residual of these rows, ``(k, B, T)``."""
-        weighted = self.weight[rows, None] * self.linearization.residual[rows]
+        weighted = self.weight[rows, None] * self.linearization.pull[rows]
         return weighted.reshape(-1, *self.steps.shape[1:])
 
     def loo_variance(self, rows: slice = slice(None)) -> Tensor:

@@ -16,37 +16,54 @@ from memorable.devices import Array, move, to_numpy, to_tensor
 from memorable.fit.effects import Effects, output_change, own_change, step_in
 from memorable.fit.fit import Fit
 from memorable.fit.outputs import QueryOutput
-from memorable.likelihoods.directions import leading_roots
 from memorable.memory import chunks, require_memory
 from memorable.posterior.formulas import product, removal_gain, trace
 from memorable.posterior.jacobians import Blocks, JacobianMap, merged
 from memorable.posterior.sites import Folded, Sites, affordable, kernel, own_kernel
 from memorable.rows import Rows
 
-# The products that one damping's solve for all the candidates may take: about a second of a core.
-_WORK = 4e10
 # Under this many products, a row moves in every direction of its latent and not only in one.
 _EVERY_DIRECTION_WORK = 4e9
-# The directions of each row that may become sites, where there are many classes.
-_NARROW = 8
 # Training leaves noise in a residual, so taking a row out magnifies that by no more than this.
 _LARGEST_GAIN = 20.0
 
 
-def ladder(sites: Sites, delta: float, total_weight: float) -> list[float]:
+@dataclass(frozen=True)
+class View:
+    """What a family knows of one retrained model."""
+
+    jacobians: JacobianMap
+    #: The training rows as training saw them, and their latents.
+    rows: Rows
+    latent: Tensor
+    #: ``(n, K, K)`` in a ``basis`` ``(n, K, C)``, which is all C directions if it is ``None``.
+    curvature: Tensor
+    basis: Tensor | None
+    #: For each of the ``DAMPINGS``, its least share of an average row's curvature.
+    shares: tuple[float, float, float]
+    #: The products that one damping's solve for all the candidates may take.
+    work: float
+    #: As for ``Sites.choose``.
+    sized: bool
+
+
+def ladder(sites: Sites, delta: float, weight: Array, shares: tuple[float, ...]) -> list[float]:
     """The ``DAMPINGS``: for a model at its optimum, for the usual one, and for one far from it.
 
     A model that stopped early has not moved along its flat directions, as if its prior were
     stronger. That strength follows the curvature of an average row, however small delta is.
     """
-    noise, per_row = sites.grain / 10, float(sites.gram.trace()) / max(total_weight, 1e-300)
-    usual = max(2 * delta, per_row / 12) + noise
-    return [max(each, sites.least_damping) for each in (delta + noise, usual, 3 * usual)]
+    noise, per_row = sites.grain / 10, sites.per_row(weight)
+    floors = (delta + noise, 2 * delta + noise, 3 * (2 * delta + noise))
+    values = [
+        max(floor, share * per_row + noise) for floor, share in zip(floors, shares, strict=True)
+    ]
+    return [max(each, sites.least_damping) for each in values]
 
 
 def site_effects(
     fit: Fit,
-    jacobians: JacobianMap,
+    view: View,
     delta: float,
     X: Rows,
     measure: QueryOutput,
@@ -54,29 +71,20 @@ def site_effects(
     dampings: tuple[int, ...],
     *,
     own: bool,
-    narrow: bool,
 ) -> Effects:
-    """``Fit.effects_by_damping``, for a model with these Jacobians and this prior precision.
-
-    ``narrow`` keeps a few directions of each row's curvature, for a softmax of many classes.
-    """
-    jacobians, rows, device = Folded(jacobians), fit.rows, fit.device
-    latent, target = fit.latent(rows), to_tensor(fit.data.target, device)
-    measure, (m, n, n_latent) = (
-        move(measure, device),
-        (X.shape[0], len(candidates), latent.shape[1]),
-    )
+    """``Fit.effects_by_damping``, for a model that looks like this under this prior precision."""
+    jacobians, rows, latent, device = Folded(view.jacobians), view.rows, view.latent, fit.device
+    measure = move(measure, device)
+    m, n, n_latent = X.shape[0], len(candidates), latent.shape[1]
     width = n_latent if measure.name == "latent" else 1
-    most = affordable(jacobians, rows, n * (width if own else 1) + m * width, _WORK, device)
-    if narrow:
-        basis, curvature = leading_roots(latent, target, _NARROW)
-    else:
-        basis, curvature = None, fit.likelihood.curvature(latent, target)
-    sites = Sites.choose(jacobians, rows, curvature, fit.weight, most, delta, basis)
-    values = ladder(sites, delta, float(fit.weight.sum()))
+    most = affordable(jacobians, rows, n * (width if own else 1) + m * width, view.work, device)
+    sites = Sites.choose(
+        jacobians, rows, view.curvature, fit.weight, most, delta, view.basis, sized=view.sized
+    )
+    values = ladder(sites, delta, fit.weight, view.shares)
     factors = [(values[each], sites.factor(values[each])) for each in dampings]
 
-    cheap = not narrow and n * n_latent * len(sites.rows) ** 2 <= _EVERY_DIRECTION_WORK
+    cheap = view.basis is None and n * n_latent * len(sites.rows) ** 2 <= _EVERY_DIRECTION_WORK
     every_direction = cheap or n_latent == 1 or (own and width > 1)
     moving = _Candidates.of(fit, sites, candidates, latent, every_direction=every_direction)
     queries = _Queries.of(measure, fit.latent(X))
@@ -85,13 +93,14 @@ def site_effects(
     effects = latent.new_empty((len(factors), m, n, width), dtype=torch.float32)
     own_effects, n_done = latent.new_empty((len(factors), n, width)), 0
 
+    theirs = rows[candidates]
     for asked in merged(jacobians.blocks(X, queries.directions)):
         part = slice(n_done, n_done := n_done + len(asked[0].grads))
         solved = _whitened(factors, kernel(asked, sites.gradients))
         per_row = moving.basis.shape[1] * max(len(sites.rows), len(solved[0])) // 2
         for some in chunks(n, per_row):
             group, start = moving.take(some), some.start
-            for blocks in merged(jacobians.blocks(rows[candidates[some]], group.basis)):
+            for blocks in merged(jacobians.blocks(theirs[some], group.basis)):
                 at = slice(start, start := start + len(blocks[0].grads))
                 each = moving.take(at)
                 moves = each.moves(blocks, asked, sites, factors, solved)

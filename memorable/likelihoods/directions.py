@@ -14,15 +14,23 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 
-def leading_roots(latent: Tensor, target: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Orthonormal directions ``(n, K, C)``, and the first K terms in them, ``(n, K, K)``."""
+def leading_roots(
+    latent: Tensor, target: Tensor, count: int, signs: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Orthonormal directions ``(n, K, C)``, and the first K terms in them, ``(n, K, K)``.
+
+    With random ``signs`` ``(n, 1, C)``, the last term is on average the sum of all that remain.
+    """
     order = (latent + torch.where(target > 0, torch.inf, 0)).topk(count).indices
     left, directions, sizes = latent.log_softmax(1), [], []
-    for step in range(count):
+    for step in range(count - (signs is not None)):
         own = one_hot(order[:, step], latent.shape[1]).bool()
         log_p, left = left.masked_fill(~own, 0).sum(1), left.masked_fill(own, -torch.inf)
         directions.append(own.to(latent.dtype) - left.softmax(1))
         sizes.append(1 / ((-log_p).exp() + (-left.logsumexp(1)).exp()))
+    if signs is not None:
+        directions.append(mixed_roots(left, signs)[:, 0])
+        sizes.append(left.logsumexp(1).exp())
     basis, upper = torch.linalg.qr(torch.stack(directions, 2))
     return basis.mT, (upper * torch.stack(sizes, 1)[:, None]) @ upper.mT
 

@@ -1,6 +1,6 @@
 """The exact Gauss-Newton posterior of a network, in weight space or in function space."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -50,7 +50,7 @@ def weight_gram(jacobians: JacobianMap, X: Rows, root: Tensor) -> Tensor:
 def function_gram(jacobians: JacobianMap, X: Rows, root: Tensor) -> Tensor:
     """``U U'``, ``(n R, n R)``."""
     parts = merged(jacobians.blocks(X, root))
-    return torch.cat([_kernel(blocks, jacobians, X, root).flatten(0, 1) for blocks in parts])
+    return torch.cat([_kernel(blocks, jacobians.blocks(X, root)).flatten(0, 1) for blocks in parts])
 
 
 def factor(gram: Tensor, precision: float) -> Tensor:
@@ -135,8 +135,11 @@ class ExactFunctions(Diagonalized):
         for blocks in merged(self.jacobians.blocks(X, directions)):
             for rows in chunks(len(blocks[0].grads), self.root[0].numel() * len(self.root) // 4):
                 part = _take(blocks, rows)
-                kernel = _kernel(part, self.jacobians, self.X, self.root)
-                yield [*part, _whitened(kernel, self.lower)]
+                yield [*part, _whitened(_kernel(part, self._own_gradients()), self.lower)]
+
+    def _own_gradients(self) -> Iterable[Blocks]:
+        """The chunks of ``U``, which are too large to keep."""
+        return self.jacobians.blocks(self.X, self.root)
 
     def scales(self) -> list[Tensor]:
         prior = self.lower.new_full((), 1 / self.precision)
@@ -176,9 +179,9 @@ def _is_one_head(blocks: Blocks) -> bool:
     return len(blocks) == 1 and width <= size + 1
 
 
-def _kernel(blocks: Blocks, jacobians: JacobianMap, X: Rows, root: Tensor) -> Tensor:
-    """``J U'`` as ``(m, K, n R)``."""
-    return cross(blocks, jacobians.blocks(X, root), [root.new_ones(())] * len(blocks)).flatten(2)
+def _kernel(blocks: Blocks, others: Iterable[Blocks]) -> Tensor:
+    """``J U'`` as ``(m, K, n R)``, from the chunks of ``U``."""
+    return cross(blocks, others, [blocks[0].grads.new_ones(())] * len(blocks)).flatten(2)
 
 
 def _whitened(columns: Tensor, lower: Tensor) -> Block:

@@ -13,10 +13,12 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from memorable.codec import stored
 from memorable.memory import CHUNK_VALUES, chunks
 from memorable.rows import Rows
 
 
+@stored("posterior.block")
 @dataclass(frozen=True)
 class Block:
     """Columns of a Jacobian that are one outer product for each row and direction."""
@@ -55,12 +57,16 @@ class Block:
         if not scale.ndim or scale.shape[1] == 1:
             left = (self.grads * scale.reshape(-1)).flatten(0, 1)
             product = (left @ other.grads.flatten(0, 1).T).reshape(m, size, k, other_size)
+            if self.inputs.shape[1] == 1:  # a product with one column is slow
+                return product.mul_(self.inputs[:, :, None, None]).mul_(other.inputs)
             return product * (self.inputs @ other.inputs.T)[:, None, :, None]
         # The sum over inputs does not depend on the direction, so all K cost about as much as one.
         # Nor is it taken twice for a run of outputs that have the same scales.
         changes = (scale[1:] != scale[:-1]).any(1)
         starts = torch.cat([changes.new_ones(1), changes])
-        distinct, run = scale[starts], starts.cumsum(0) - 1
+        distinct, run = scale, torch.arange(width, device=scale.device)
+        if scale.is_cpu:  # elsewhere, counting the runs would wait for the device
+            distinct, run = scale[starts], starts.cumsum(0) - 1
         parts, right = [], other.grads.permute(1, 2, 0).contiguous()
         for rows in chunks(m, 2 * width * max(k, scale.shape[1])):
             scaled = (self.inputs[rows, None, :] * distinct).flatten(0, 1)
@@ -145,25 +151,27 @@ class JacobianMap(ABC):
 Blocks: TypeAlias = list[Block]
 
 
+def together(parts: Iterable[Blocks]) -> Blocks:
+    """Chunks of rows, as one."""
+    return [
+        Block(joined([b.grads for b in same]), joined([b.inputs for b in same]))
+        for same in zip(*parts, strict=True)
+    ]
+
+
 def merged(parts: Iterable[Blocks]) -> Iterator[Blocks]:
     """Chunks joined into larger ones, for work that takes a pass over other rows for each."""
     held: list[Blocks] = []
-
-    def together() -> Blocks:
-        return [
-            Block(joined([b.grads for b in same]), joined([b.inputs for b in same]))
-            for same in zip(*held, strict=True)
-        ]
 
     size = 0
     for blocks in parts:
         held.append(blocks)
         size += sum(block.grads.numel() + block.inputs.numel() for block in blocks)
         if size > 8 * CHUNK_VALUES:
-            whole, held, size = together(), [], 0
+            whole, held, size = together(held), [], 0
             yield whole
     if held:
-        yield together()
+        yield together(held)
 
 
 def dense(blocks: Blocks) -> Tensor:

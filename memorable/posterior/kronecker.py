@@ -75,9 +75,9 @@ def sketch_size(n_rows: int) -> int:
     return math.ceil(_SKETCH_DIRECTIONS / n_rows)
 
 
-def signs(shape: tuple[int, int, int], device: torch.device) -> Tensor:
+def signs(shape: tuple[int, int, int], device: torch.device, seed: int = 0) -> Tensor:
     """Random signs, scaled so that their outer products sum to about I along the middle axis."""
-    drawn = np.random.default_rng(0).choice([-1.0, 1.0], shape)
+    drawn = np.random.default_rng(seed).choice([-1.0, 1.0], shape)
     return to_tensor(drawn / math.sqrt(shape[1]), device)
 
 

@@ -7,7 +7,7 @@ and scaled up to stand for those left out, so ``H`` is right on average even whe
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,16 @@ from memorable.codec import stored
 from memorable.devices import Array, to_numpy, to_tensor
 from memorable.memory import chunks, fits_in_memory, require_memory
 from memorable.posterior.gauss_newton import ExactFunctions, factor
-from memorable.posterior.jacobians import Block, Blocks, JacobianMap, Layer, cross, joined
+from memorable.posterior.jacobians import (
+    Block,
+    Blocks,
+    JacobianMap,
+    Layer,
+    cross,
+    joined,
+    merged,
+    together,
+)
 from memorable.rows import Rows
 
 #: Gradients that have to be formed are folded to this many columns.
@@ -96,6 +105,36 @@ def _values(n_sites: int, width: int) -> int:
     return n_sites * (8 * n_sites + 2 * width)
 
 
+@stored("posterior.sketched_sites")
+@dataclass(frozen=True)
+class SketchedSites(ExactFunctions):
+    """The same posterior, for gradients that are short but costly, and a strong damping."""
+
+    #: Those of the sites.
+    gradients: Blocks
+
+    def _own_gradients(self) -> Iterable[Blocks]:
+        return [self.gradients]
+
+    def cross(self, X: Rows, left: Tensor | None, Z: Rows, right: Tensor | None) -> Tensor:
+        # The sites' share is taken off each query's gradient, so other rows need not meet them.
+        own, parts = self.gradients, []
+        for asked in merged(self.jacobians.blocks(X, left)):
+            shares = torch.cholesky_solve(kernel(asked, own).T, self.lower).T
+            thin = [at for at, block in enumerate(own) if block.inputs.shape[1] > 1]
+            for at in set(range(len(own))) - set(thin):
+                taken = shares @ own[at].dense()[:, 0]
+                asked[at] = Block.of(asked[at].dense() - taken.reshape(asked[at].grads.shape))
+            found = []
+            for blocks in self.jacobians.blocks(Z, right):
+                total = kernel(asked, blocks)
+                for at in thin:
+                    total -= shares @ kernel([own[at]], [blocks[at]])
+                found.append(total.reshape(*asked[0].grads.shape[:2], *blocks[0].grads.shape[:2]))
+            parts.append(joined(found, 2))
+        return joined(parts).double() / self.precision
+
+
 @dataclass(frozen=True)
 class Sites:
     """M sites, with their gradients and their kernel."""
@@ -121,28 +160,37 @@ class Sites:
         most: int,
         delta: float,
         basis: Tensor | None = None,
+        *,
+        sized: bool = True,
     ) -> "Sites":
         """At most ``most`` sites of these rows, whose unweighted curvature is ``(n, C, C)``.
 
-        With a ``basis`` ``(n, K, C)``, the curvature is ``(n, K, K)`` in that.
+        With a ``basis`` ``(n, K, C)``, the curvature is ``(n, K, K)`` in that. Unless ``sized``,
+        all rows' gradients are taken to be equally long, which saves a pass over them.
         """
         present, device = np.flatnonzero(weight), curvature.device
         present = present if len(present) else np.arange(1)
         values, vectors = torch.linalg.eigh(curvature[at := to_tensor(present, device, None)])
         vectors = vectors if basis is None else basis[at].mT @ vectors
         values = values.clamp(min=0) * to_tensor(weight[present, None], device)
-        # A row's gradients are about as long in every direction, so one pass sizes its sites.
-        leading = jacobians.blocks(X[present], vectors[:, None, :, -1])
-        reach = torch.cat([own_kernel(blocks)[:, 0] for blocks in leading])
-        chosen, chance, grain = _draw(to_numpy(values * reach).ravel(), most, _FINEST * delta)
+        reach: Tensor | float = 1.0
+        if sized:  # a row's gradients are about as long in every direction, so one pass will do
+            leading = jacobians.blocks(X[present], vectors[:, None, :, -1])
+            reach = torch.cat([own_kernel(blocks)[:, 0] for blocks in leading])
+        sizes = to_numpy(values * reach).ravel()
+        chosen, chance, grain = _draw(sizes, most, _FINEST * delta * sized)
         row, column = (to_tensor(each, device, None) for each in np.divmod(chosen, values.shape[1]))
         scale = (values[row, column] / to_tensor(chance, device)).sqrt()
         rows, roots = present[chosen // values.shape[1]], vectors[row, :, column] * scale[:, None]
-        gradients = [
-            Block(joined([b.grads for b in same]), joined([b.inputs for b in same]))
-            for same in zip(*jacobians.blocks(X[rows], roots[:, None]), strict=True)
-        ]
-        return cls(jacobians, rows, roots, grain, gradients, _gram(gradients))
+        gradients = together(jacobians.blocks(X[rows], roots[:, None]))
+        gram = _gram(gradients)
+        if grain and not sized:
+            grain *= float(gram.trace()) / sizes.sum()
+        return cls(jacobians, rows, roots, grain, gradients, gram)
+
+    def per_row(self, weight: Array) -> float:
+        """The trace of the curvature, for each unit of the rows' ``weight``."""
+        return float(self.gram.trace()) / max(float(weight.sum()), 1e-300)
 
     @property
     def least_damping(self) -> float:
@@ -153,15 +201,20 @@ class Sites:
         """The Cholesky factor of the kernel plus ``damping I``."""
         return factor(self.gram.clone(), damping)
 
-    def posterior(self, X: Rows, delta: float) -> ExactFunctions:
+    def posterior(self, X: Rows, delta: float, *, sketched: bool) -> ExactFunctions:
         """The posterior under this prior, and the damping that the draw needs."""
         damping = max(delta + _DAMPED_SHARE * self.grain, self.least_damping)
         root = self.roots[:, None].to(self.gram.dtype)
-        return ExactFunctions(self.jacobians, X[self.rows], root, self.factor(damping), damping)
+        parts = self.jacobians, X[self.rows], root, self.factor(damping), damping
+        return SketchedSites(*parts, self.gradients) if sketched else ExactFunctions(*parts)
 
-    def held(self, rows: Array) -> Tensor:
-        """The weighted curvature that the sites hold for these sorted rows, ``(k, C, C)``."""
+    def held(self, rows: Array, basis: Tensor | None = None) -> Tensor:
+        """The weighted curvature that the sites hold for these sorted rows, ``(k, C, C)``.
+
+        With a ``basis`` ``(k, K, C)`` that spans each row's sites, it is ``(k, K, K)`` in that.
+        """
         at, roots = self._among(rows)
+        roots = roots if basis is None else (basis[at] @ roots[..., None])[..., 0]
         total = roots.new_zeros(len(rows), roots.shape[1], roots.shape[1])
         return total.index_add(0, at, roots[:, :, None] * roots[:, None, :])
 

@@ -36,6 +36,11 @@ def is_linear(model: Any) -> bool:
     return type(model) in (*_RIDGES, *_RIDGE_CLASSIFIERS, *_LOGISTICS, *_POWERS)
 
 
+def is_ridge(model: Any) -> bool:
+    """Whether its loss is a sum of squares, so that all its outputs share one Hessian."""
+    return type(model) in (*_RIDGES, *_RIDGE_CLASSIFIERS)
+
+
 def obstacle(model: Any) -> str | None:
     """The setting that leaves a linear model with no formula, if there is one."""
     params = model.get_params(deep=False)

@@ -77,7 +77,7 @@ class GPFit(Fit):
 
     def latent(self, X: Matrix) -> Tensor:
         features = resident(self.trainer.whitening, self.device)(X)
-        return features.times(self.process.coef.to(self.device).T) + self.trainer.prior_mean
+        return features.times(resident(self.process, self.device).coef.T) + self.trainer.prior_mean
 
     def predict(self, X: Matrix, method: str) -> Array:
         parts = chunks(X.shape[0], len(self.process.coef) ** 2)  # each row has a C-by-C variance
@@ -90,7 +90,7 @@ class GPFit(Fit):
         return linearize(process, found, self.likelihood, weight, objective)
 
     def variance(self, X: Matrix) -> Tensor:
-        return resident(self.process.q, self.device).variance(X) + self.unseen_variance(X)
+        return resident(self.process, self.device).q.variance(X) + self.unseen_variance(X)
 
     def unseen_variance(self, X: Matrix) -> Tensor:
         remainder = resident(self.trainer.whitening, self.device).remainder(X)
@@ -123,7 +123,7 @@ class GPFit(Fit):
 
     def loo_variance(self, rows: slice = slice(None)) -> Tensor:
         # q's own variance, as a refit would have it, and not that of the coupled classes.
-        q = resident(self.process.q, self.device)
+        q = resident(self.process, self.device).q
         own = q.own_variance(q.feature_map(self.rows[rows]))[..., None, None]
         held = (self.scores.weight * self.process.sites.precision).T[rows].to(self.device)
         without = variance_without(own, held[..., None, None])[..., 0, 0]

@@ -16,7 +16,7 @@ from memorable.likelihoods import Likelihood
 from memorable.modules import State, recording
 
 # The rows that are enough to see a large gradient; fewer where they pass so many activations.
-_SAMPLE, _SAMPLE_VALUES = 2048, 2**27
+_SAMPLE, _SAMPLE_VALUES = 2048, 2**24
 # The length of the finite difference, relative to that of the weights.
 _NUDGE = 1e-3
 # A fit is unfinished if one step down its gradient would remove this share of its objective.

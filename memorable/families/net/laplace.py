@@ -14,6 +14,7 @@ from memorable.codec import stored
 from memorable.devices import to_numpy, to_tensor
 from memorable.families.net.network import Layout, Network
 from memorable.families.net.treatment import last_layer
+from memorable.families.net.whitened import Whitened, needs_whitening, pulled
 from memorable.fit import Data, Linearization, NarrowLinearization
 from memorable.likelihoods import Likelihood
 from memorable.likelihoods.directions import leading_roots, mixed_roots
@@ -21,6 +22,7 @@ from memorable.memory import fits_in_memory, require_memory, require_room_for_bl
 from memorable.modules import State
 from memorable.posterior import gauss_newton, kronecker, sites
 from memorable.posterior.base import Posterior
+from memorable.posterior.diagonalized import Diagonalized
 from memorable.posterior.formulas import removal_gain
 from memorable.posterior.jacobians import JacobianMap
 from memorable.rows import Rows
@@ -36,11 +38,14 @@ _EXACT_HEAD = 8192
 # The products that the variances of all the rows may take, which sets the number of sites, up to
 # this many.
 _SITES_WORK, _MOST_SITES = 2e11, 2048
+# Whitened sites are damped by at least this many times the curvature of an average row. One model
+# is a noisy witness, so this is more than a datamodel takes for each of several.
+_WHITENED_SHARE = 3.0
 _PRECISION_RANGE = (1e-6, 1e8)
 #: Past this many classes, no row gets a classes x classes block unless the user asks for it.
 MANY_CLASSES = 32
 # Past so many products in layers that act at several positions, directions count as costly.
-_EVERY_DIRECTION_WORK, _COSTLY_DIRECTIONS, _CHEAP_DIRECTIONS = 2e11, 2, 4
+_EVERY_DIRECTION_WORK, _COSTLY_DIRECTIONS, _CHEAP_DIRECTIONS = 1e10, 2, 4
 # The Kronecker diagonal of a costly network comes from this share of its rows, or this many.
 _SAMPLED_SHARE, _FEWEST_SAMPLED = 0.25, 1024
 
@@ -78,7 +83,8 @@ class Method:
             per_pair = n_weights if side == n_weights else side + 2 * (formed + network.width)
             work = len(data.weight) * network.n_latent * side * per_pair
             few = n_outputs <= _SITES_OUTPUTS and network.n_latent <= MANY_CLASSES
-            name = "sites" if few and not formed and len(layout.matrices) > 1 else "kron"
+            suits = needs_whitening(network) or (not formed and len(layout.matrices) > 1)
+            name = "sites" if few and suits else "kron"
             name = "exact" if work <= _EXACT_WORK and fits_in_memory(needed, device) else name
         exact = name == "exact" or (name == "last_layer" and side <= _EXACT_HEAD)
         if exact:
@@ -88,10 +94,24 @@ class Method:
                 "Use hessian='kron', or freeze some layers.",
                 device,
             )
-        count = None if exact or name == "sites" else _directions(network, layout, data)
+        whole = exact or (name == "sites" and not _whitens(network, data))
+        count = None if whole else _directions(network, layout, data)
         if count is None and data.classes is not None:
             require_room_for_blocks(len(data.weight), len(data.classes))
         return cls(name, layout, exact, count)
+
+    def for_evidence(self, network: Network, data: Data) -> "Method":
+        """The evidence needs the curvature of the weights themselves, which whitening hides."""
+        hides = self.name == "sites" and _whitens(network, data)
+        return dataclasses.replace(self, name="kron") if hides else self
+
+
+def _every_site(network: Network, data: Data) -> bool:
+    return len(data.weight) * network.n_latent <= sites.FEWEST_SITES
+
+
+def _whitens(network: Network, data: Data) -> bool:
+    return needs_whitening(network) and not _every_site(network, data)
 
 
 def _directions(network: Network, layout: Layout, data: Data) -> int | None:
@@ -113,11 +133,12 @@ class Laplace:
     """The Gauss-Newton matrix of a trained network, before any prior is added."""
 
     def __init__(self, network: Network, method: Method, data: Data, likelihood: Likelihood):
-        few = method.name == "sites" and len(data.weight) * network.n_latent <= sites.FEWEST_SITES
+        few = method.name == "sites" and _every_site(network, data)
         dtype = network.latent_dtype if method.exact or few else network.dtype
         self.network = network = dataclasses.replace(network, layout=method.layout, dtype=dtype)
         self._X, self._exact, self._likelihood = data.X, method.exact, likelihood
         self._held: Tensor | None = None
+        self._pulled: Tensor | None = None
         self._latent = network.latent(data.X)
         target, weight = (to_tensor(each, network.device) for each in (data.target, data.weight))
         self._residual = likelihood.residual(self._latent, target)
@@ -150,10 +171,15 @@ class Laplace:
         self._posterior: Callable[[float], Posterior]
         if method.exact:
             self._factor_exactly(X, root)
+        elif method.name == "sites" and _whitens(network, data):
+            turned = Whitened.at(network, data.X, self._latent, target, likelihood)
+            self._keep_sites(data, sites.Folded(turned), _WHITENED_SHARE)
+            self._pulled = pulled(likelihood, self._latent, target)
         elif method.name == "sites":
-            self._keep_sites(data, network if few else sites.Folded(network))
+            self._keep_sites(data, network if few else sites.Folded(network), 0.0)
         else:
-            self._held = self._curvature.new_zeros(()).expand(self._curvature.shape)
+            if self._basis is None:
+                self._held = self._curvature.new_zeros(()).expand(self._curvature.shape)
             if any(positions > 1 for positions in method.layout.matrices.values()):
                 root = kronecker.sketched(root)  # such layers pay in full for every direction
             if costly:
@@ -178,14 +204,18 @@ class Laplace:
             )
         self._spectrum = lambda: torch.linalg.eigvalsh(gram)
 
-    def _keep_sites(self, data: Data, jacobians: JacobianMap) -> None:
-        n, n_latent = self._latent.shape
-        most = sites.affordable(jacobians, data.X, n * n_latent, _SITES_WORK, self.network.device)
-        most = min(most, _MOST_SITES)
-        kept = sites.Sites.choose(jacobians, data.X, self._curvature, data.weight, most, 0.0)
+    def _keep_sites(self, data: Data, jacobians: JacobianMap, share: float) -> None:
+        """The damping is at least this ``share`` of an average row's curvature."""
+        (n, size, _), X, basis = self._curvature.shape, data.X, self._basis
+        most = sites.affordable(jacobians, X, n * size, _SITES_WORK, self.network.device)
+        most = min(most, sites.FEWEST_SITES if share else _MOST_SITES)  # strong damping needs few
+        kept = sites.Sites.choose(
+            jacobians, X, self._curvature, data.weight, most, 0.0, basis, sized=not share
+        )
         weight = to_tensor(np.where(data.weight > 0, data.weight, 1), self.network.device)
-        self._held = kept.held(np.arange(n)) / weight[:, None, None]
-        self._posterior = lambda delta: kept.posterior(data.X, delta)
+        self._held = kept.held(np.arange(n), basis) / weight[:, None, None]
+        least = share * kept.per_row(data.weight)
+        self._posterior = lambda delta: kept.posterior(X, max(delta, least), sketched=share > 0)
         self._spectrum = lambda: torch.linalg.eigvalsh(kept.gram)
 
     def best_precision(self, centre: State | None = None) -> float:
@@ -210,7 +240,7 @@ class Laplace:
     def linearization(self, precision: float) -> Linearization:
         """The fit under this prior. Call it once, and last: it uses up the matrix."""
         posterior, curvature = self._posterior(precision), self._curvature
-        if self._basis is not None and isinstance(posterior, kronecker.Kronecker):
+        if self._basis is not None and isinstance(posterior, Diagonalized):
             parts = (
                 self._latent,
                 self._residual,
@@ -218,11 +248,13 @@ class Laplace:
                 posterior.variance_along(self._X, self._basis),
             )
             trace = self._likelihood.curvature_diagonal(self._latent).sum(1)
-            return NarrowLinearization(posterior, *parts, basis=self._basis, trace=trace)
+            return NarrowLinearization(
+                posterior, *parts, self._held, pulled=self._pulled, basis=self._basis, trace=trace
+            )
         variance = posterior.variance(self._X)
         gain = None
         if self._exact and isinstance(posterior, gauss_newton.ExactFunctions):
             gain = removal_gain(variance, torch.zeros_like(variance))  # for rows of weight 0
             gain[self._learned] = posterior.gains(variance[self._learned])
         fit = (self._latent, self._residual, curvature, variance)
-        return Linearization(posterior, *fit, self._held, gain)
+        return Linearization(posterior, *fit, self._held, gain, self._pulled)

@@ -143,7 +143,8 @@ def _is_altered(layer: nn.Module) -> bool:
 
 def _chain(module: nn.Module) -> Iterator[nn.Module]:
     """The layers in the order of their use."""
-    if type(module) is nn.Sequential and not _is_altered(module):
+    plain = type(module).forward is nn.Sequential.forward and not _is_altered(module)
+    if plain and isinstance(module, nn.Sequential):
         for layer in module:
             yield from _chain(layer)
     else:

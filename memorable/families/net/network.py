@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, jacrev, vmap
@@ -15,7 +14,7 @@ from memorable.codec import stored
 from memorable.devices import CPU, kept, move
 from memorable.families.net.eval_mode import differentiable_eval
 from memorable.families.net.inputs import as_inputs, near
-from memorable.families.net.taps import Key, Taps, by_position
+from memorable.families.net.taps import Key, Readers, Taps, by_position
 from memorable.memory import CHUNK_VALUES, chunks, free_bytes
 from memorable.modules import Holding, State, named_state, recording, trained
 from memorable.posterior.jacobians import JacobianMap, Layer, joined
@@ -26,6 +25,8 @@ from memorable.samples import Batch, mapped
 _CACHED_ROWS = 1024
 # Where few rows would fill an ordinary chunk, it grows to so many rows, within so many values.
 _ROOMY_ROWS, _ROOMY_VALUES = 64, 2**27
+# It grows further within fewer values: a small CNN's gradients take 0.6 of the time at 256 rows.
+_MANY_ROWS, _MANY_VALUES = 256, 2**25
 
 
 def call(module: Callable[..., Any], x: Batch) -> Any:
@@ -109,10 +110,12 @@ class Network(JacobianMap):
     channels_last: bool = False
     #: Whether the products of training and of Jacobians are rounded to bfloat16.
     bfloat16: bool = False
+    #: What the inputs of its Jacobians are projected on.
+    readers: Readers | None = None
 
     def moved_to(self, device: torch.device) -> "Network":
         """For ``devices.move``. The weights follow when they are used."""
-        return replace(self, device=device)
+        return replace(self, device=device, readers=move(self.readers, device))
 
     def tensors(self) -> State:
         """The parameters and buffers, on the device. They must not be written to."""
@@ -125,6 +128,13 @@ class Network(JacobianMap):
             }
 
         return kept(self.module, self.device, own)
+
+    @property
+    def products(self) -> int:
+        """About the multiplications of one row's forward pass through the trained layers."""
+        sizes = {name: self.module.get_parameter(name).numel() for name in self.layout.names}
+        again = sum((count - 1) * sizes[key[0]] for key, count in self.layout.matrices.items())
+        return sum(sizes.values()) + again
 
     def weights(self) -> Tensor:
         """The parameters that the Jacobian covers, as one float64 vector."""
@@ -165,11 +175,11 @@ class Network(JacobianMap):
         """Chunks of rows, with a progress bar if they take long."""
         on_cpu = self.device.type == "cpu"
         cost = values_per_row // (2 if on_cpu else 16)
-        if (
-            roomy and cost * _ROOMY_ROWS > CHUNK_VALUES
-        ):  # large layers need many rows at once to run fast
-            room = min(_ROOMY_VALUES, free_bytes(self.device) // 64) // max(1, values_per_row)
-            cost = min(cost, CHUNK_VALUES // max(1, min(room, _ROOMY_ROWS)))
+        if roomy and cost * _MANY_ROWS > CHUNK_VALUES:  # large layers need many rows to run fast
+            room = free_bytes(self.device) // 64
+            sizes = (_ROOMY_ROWS, _ROOMY_VALUES), (_MANY_ROWS, _MANY_VALUES)
+            count = max(min(rows, min(most, room) // values_per_row) for rows, most in sizes)
+            cost = min(cost, CHUNK_VALUES // max(1, count))
         parts = list(chunks(n_rows, cost, _CACHED_ROWS))
         if len(parts) > 1:
             yield from tqdm(parts, desc=what, unit="chunk", delay=5, leave=False)
@@ -209,11 +219,16 @@ class Network(JacobianMap):
                 layers.append(Layer(columns, columns.new_ones(len(along), 1, 1), matrix=False))
             yield layers
 
+    def _n_inputs(self, key: Key) -> int:
+        if self.readers is not None:
+            return self.readers[key].shape[1]
+        return self.module.get_parameter(key[0])[0].numel() + len(key) - 1
+
     def _values_per_row(self, n_directions: int, *, formed: bool) -> int:
         total = 2 * self.width
         for key, positions in self.layout.matrices.items():
-            n_out, *rest = self.module.get_parameter(key[0]).shape
-            n_in = int(np.prod(rest))
+            n_out = len(self.module.get_parameter(key[0]))
+            n_in = self._n_inputs(key)
             total += positions * (n_directions * n_out + n_in)
             total += n_directions * n_out * n_in * (formed and positions > 1)
         for name in (*self.layout.norms, *self.layout.others):
@@ -227,7 +242,7 @@ class Network(JacobianMap):
         names, (m, size, _) = self.layout.tapped, along.shape
         if not names:
             return [], []
-        with Taps(module, m, names) as taps, self.rounding():
+        with Taps(module, m, names, self.readers) as taps, self.rounding():
             x = mapped(Tensor.clone, x) if self.layout.others else x
             latent = as_latent(call(module, x), self.n_latent).to(along.dtype)
         calls = [each for key in self.layout.matrices for each in taps.calls[key]]
@@ -254,7 +269,7 @@ class Network(JacobianMap):
                 for _, zeros, is_conv in taps.calls[key]
             ] or [along.new_zeros(m, size, len(weight), 1)]
             inputs = [each[0] for each in taps.calls[key]]
-            inputs = inputs or [along.new_zeros(m, weight[0].numel() + len(key) - 1, 1)]
+            inputs = inputs or [along.new_zeros(m, self._n_inputs(key), 1)]
             both = (joined(each, -1).to(along.dtype) for each in (grads, inputs))
             layers.append(Layer(next(both), next(both), shared=positions > 1))
             missed += [key[0]] * (positions == 1 and layers[-1].inputs.shape[2] > 1)

@@ -25,11 +25,9 @@ from memorable.samples import Batch, Loaded, mapped, tensors_of
 if TYPE_CHECKING:
     from memorable.families.net.trainer import NetFit
 
-# A CPU gains nothing once the working memory of a stack has outgrown its cache.
-_CACHE_BYTES = 2**25
-# A model that takes a part of the cache still gains from sharing each call with this many, as long
-# as they take no more than this together.
-_FEW_MODELS, _FEW_BYTES = 8, 2**28
+# A CPU gains little once the working memory of a stack has outgrown its cache. A model that fits
+# there alone still gains from sharing each call with a few others; a larger one does not.
+_CACHE_BYTES, _FEW_MODELS = 2**25, 8
 # The draws on which augment must treat each row alone.
 _AUGMENT_TRIALS = 16
 
@@ -53,7 +51,7 @@ class NetStack(Stack):
         self.bytes_per_model = working + StackBatches.bytes_for(len(data.weight)) + 16 * n_outputs
         self.best_size = 1024
         if device.type == "cpu":
-            few = np.clip(_FEW_BYTES // working, 1, _FEW_MODELS)
+            few = _FEW_MODELS if working <= _CACHE_BYTES else 1
             self.best_size = int(np.clip(_CACHE_BYTES // working, few, 128))
         self._try_a_step()
 

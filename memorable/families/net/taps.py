@@ -16,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 #: The names of a weight matrix and, if that is trained too, of its bias.
 Key: TypeAlias = tuple[str, ...]
+#: For some keys, a matrix ``(I, r)``. The inputs of their calls are recorded times that.
+Readers: TypeAlias = dict[Key, Tensor]
 
 _CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 _ARGUMENTS: dict[Any, tuple[str, ...]] = {
@@ -37,8 +39,15 @@ class Taps(TorchFunctionMode):
     shows a use that was not recorded.
     """
 
-    def __init__(self, module: nn.Module, n_rows: int, wanted: Collection[str]) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        n_rows: int,
+        wanted: Collection[str],
+        readers: Readers | None = None,
+    ) -> None:
         super().__init__()
+        self._readers = readers or {}
         self._names = {id(p): name for name, p in module.named_parameters() if name in wanted}
         self._n_rows = n_rows
         #: For each call: its inputs ``(m, I, T)``, and zeros that were added to its output.
@@ -74,7 +83,14 @@ class Taps(TorchFunctionMode):
         output = func(**{**call, **{role: call[role].detach() for role in roles}})
         is_conv, m = func in _CONVOLUTIONS, self._n_rows
         x = call["input"].detach()
-        if is_conv:
+        if (reader := self._readers.get(key)) is not None:
+            # The layer itself, with other weights, does this without cutting out any patch.
+            size, shape = call["weight"][0].numel(), call["weight"].shape[1:]
+            weight, bias = reader[:size].T.reshape(-1, *shape), reader[size] if roles[1:] else None
+            inputs = by_position(
+                func(**{**call, "input": x, "weight": weight, "bias": bias}), m, is_conv
+            )
+        elif is_conv:
             inputs = _patches(x, call, m, n_ones=len(key) - 1)
         else:
             x = x.reshape(m, -1, x.shape[-1])

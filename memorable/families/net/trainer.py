@@ -10,8 +10,9 @@ from memorable.codec import stored
 from memorable.devices import Array, kept, move
 from memorable.families.net.features import last_hidden
 from memorable.families.net.footprint import require_room_for_weights
+from memorable.families.net.guide import view_of
 from memorable.families.net.inputs import has_room_for, near
-from memorable.families.net.laplace import MANY_CLASSES, Laplace, Method
+from memorable.families.net.laplace import Laplace, Method
 from memorable.families.net.mlp import MLP
 from memorable.families.net.network import Network
 from memorable.families.net.probe import describe_start
@@ -74,11 +75,16 @@ class NetTrainer(Trainer):
 
     def at_best_evidence(self) -> "NetTrainer":
         """The same, at the prior precision that maximises the marginal likelihood."""
-        trainer = self
+        trainer, method = self, self.method.for_evidence(self.network, self.data)
         for _ in range(_EVIDENCE_ROUNDS):
             before = trainer.recipe.precision
             centre = self.recipe.prior_centre(self.recipe.seed)
-            best = trainer.train(self.data.weight).laplace().best_precision(centre)
+            best = (
+                replace(trainer, method=method)
+                .train(self.data.weight)
+                .laplace()
+                .best_precision(centre)
+            )
             trainer = replace(self, recipe=replace(self.recipe, precision=best))
             if not self.recipe.n_epochs or max(best / before, before / best) < _EVIDENCE_SETTLED:
                 break
@@ -143,10 +149,9 @@ class NetFit(Fit):
         *,
         own: bool,
     ) -> Effects:
-        network, delta = move(self.network, self.device), self.precision
-        task = self, network, delta, X, measure, candidates, dampings
-        narrow = self.likelihood.competing and network.n_latent > MANY_CLASSES
-        return site_effects(*task, own=own, narrow=narrow)
+        network, data = move(self.network, self.device), replace(self.data, X=self.inputs)
+        view = view_of(network, self.trainer.recipe, data, self.weight)
+        return site_effects(self, view, self.precision, X, measure, candidates, dampings, own=own)
 
 
 def carry_on(

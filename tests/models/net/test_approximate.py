@@ -159,9 +159,10 @@ def test_auto_records_its_choice(monkeypatch):
     assert quick().fit(X, y).hessian_ == "exact"
     monkeypatch.setattr(laplace, "_EXACT_WORK", 1000)
     assert quick().fit(X, y).hessian_ == "sites"
-    assert quick(cnn).fit(*rows(60, (2, 4, 4))).hessian_ == "kron"
+    assert quick(cnn).fit(*rows(60, (2, 4, 4))).hessian_ == "sites"
     monkeypatch.setattr(laplace, "_SITES_OUTPUTS", 100)
     assert quick().fit(X, y).hessian_ == "kron"
+    assert quick(cnn).fit(*rows(60, (2, 4, 4))).hessian_ == "kron"
 
 
 @unfinished
