@@ -141,6 +141,27 @@ def banking(args):
         compare(f"C={C}", partial(ours, model), partial(cleanlab, model), problems)
 
 
+def text_speed(args):
+    """Against the five folds alone, on banking77: its 77 intents, and those merged into 2 and 5."""
+    frame = pd.read_csv(args.data / "text/banking77_train.csv")
+    X, intents = frame.text, pd.factorize(frame.category, sort=True)[0]
+    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    for n_classes, longest, C in [(2, 1, 1), (2, 2, 1), (5, 1, 1), (77, 1, 1), (77, 1, 10)]:
+        words = TfidfVectorizer(ngram_range=(1, longest))
+        model = make_pipeline(words, LogisticRegression(C=C, max_iter=1000))
+        y = flip(clean := intents % n_classes, 0.1, args.seeds[0])
+        plain, p = timed(
+            partial(cross_val_predict, model, X, y, cv=folds, method="predict_proba"), 3
+        )
+        seconds, (scores, _, _) = timed(partial(ours, model, X, y), 3)
+        print(
+            f"{n_classes} classes, n-grams to {longest}, C={C}: {seconds / plain:.2f}x the folds' "
+            f"{plain:.1f} s; AP {average_precision_score(y != clean, scores):.3f} against "
+            f"{average_precision_score(y != clean, -p[np.arange(len(y)), y]):.3f}",
+            flush=True,
+        )
+
+
 def mnist_test_errors(args):
     """Where the confirmed errors of the test set rank, under one network fitted on all of MNIST."""
     X, y, X_test, y_test = load_mnist(args.data)
@@ -161,5 +182,5 @@ def add_arguments(parser):
 
 
 if __name__ == "__main__":
-    cases = [cifar, cifar_imbalanced, adult_imbalanced, adult_boosting, banking, mnist_test_errors]
-    run(cases, __doc__, add_arguments)
+    cases = [cifar, cifar_imbalanced, adult_imbalanced, adult_boosting, banking, text_speed]
+    run([*cases, mnist_test_errors], __doc__, add_arguments)

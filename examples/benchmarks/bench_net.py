@@ -144,7 +144,7 @@ def cnn(args):
         model.set_params(max_epochs=args.cnn_epochs, lr=0.003, device=args.device, random_state=0)
         model.fit(X, y)
         with peak_memory() as peak:
-            scoring, _ = timed(lambda model=model: analysis(model, X, y))
+            scoring, _ = timed(lambda model=model: analysis(model, X, y, "auto"))
         other = peers.Kronfluence(model.net_.module_, X, y, args.peer_batch)
         factors, own = timed(other.fit)[0], timed(other.self_influence)[0]
         print(

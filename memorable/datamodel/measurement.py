@@ -1,6 +1,7 @@
 """One ``fit`` of a datamodel, from its checked arguments to its fitted attributes."""
 
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from memorable.datamodel.arguments import Problem
 from memorable.datamodel.report import check_attributes, weight_attributes
-from memorable.datamodel.running.choice import choose_learner
+from memorable.datamodel.running.choice import averages_effects, choose_learner
 from memorable.datamodel.running.engines import choose_engine
 from memorable.datamodel.running.learners import Task
 from memorable.datamodel.running.progress import (
@@ -39,7 +40,10 @@ def measure(
     columns = Columns(queries.count * width, queries.own.repeat(width))
     if settings.scorer is not None:
         columns, width = Columns(1, np.array([-1])), 1
-    settings.require_memory(columns.n_asked, len(columns.own), len(problem.units))
+    averaged = settings.weight_estimator == "guided" and averages_effects(datamodel.estimator)
+    replace(settings, averaged=averaged).require_memory(
+        columns.n_asked, len(columns.own), len(problem.units)
+    )
     folder = None
     if datamodel.checkpoint is not None:
         folder = prepare_folder(Path(datamodel.checkpoint).expanduser() / f"{key}-{seed}")
@@ -58,7 +62,6 @@ def measure(
         task, device, freeze=datamodel.freeze, joblib=datamodel.engine == "joblib"
     )
     settings = settings.suited_to(learner, insist=datamodel.weight_estimator == "guided")
-    settings.require_memory(columns.n_asked, len(columns.own), len(problem.units))
     warn_if_redrawn(learner, q, getattr(fitted, "classes_", None))
     done = done or Progress.begin(key, seed, settings, columns, learner)
     with closing(

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from imblearn.over_sampling import SMOTE
 from imblearn.pipeline import make_pipeline as make_imbalanced
+from scipy import sparse
 from scipy.stats import norm
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
@@ -20,7 +21,14 @@ from sklearn.ensemble import (
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
-from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSplit, cross_val_predict
+from sklearn.model_selection import (
+    GridSearchCV,
+    GroupKFold,
+    KFold,
+    ShuffleSplit,
+    StratifiedKFold,
+    cross_val_predict,
+)
 from sklearn.multiclass import OutputCodeClassifier
 from sklearn.naive_bayes import GaussianNB, MultinomialNB
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
@@ -218,3 +226,14 @@ def test_trees_of_counts_or_costs_are_judged_by_their_own_noise(loss):
     table = find_label_issues(model, X, y, cv=3)
     assert wrong(table[:1]) == [row]
     assert len(wrong(table)) <= 2
+
+
+def test_wide_sparse_rows_take_folds_unless_the_formula_is_asked_for():
+    rng = np.random.default_rng(0)
+    X = sparse.random(1100, 3000, 0.004, "csr", random_state=0)
+    y, model = (X @ rng.normal(size=3000) > 0).astype(int), LogisticRegression()
+    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    held_out = cross_val_predict(model, X, y, cv=folds, method="predict_proba")
+    assert find_label_issues(model, X, y).equals(find_label_issues(y=y, pred_probs=held_out))
+    assert find_label_issues(from_fitted(model.fit(X, y), X, y)).leverage.notna().all()
+    assert find_label_issues(LogisticRegression(), X[:, :200], y).leverage.notna().all()

@@ -55,6 +55,14 @@ def test_a_misleading_guide_is_as_good_as_none(spoil, truth, monkeypatch):
     assert guided < 1.05 * plain
 
 
+def test_a_guide_that_will_not_fit_is_refused_before_any_training(monkeypatch):
+    data = classification(n_rows=1000, n_candidates=1000, n_queries=1000)
+    monkeypatch.setattr("memorable.memory.free_bytes", lambda device: 80 * 10**6)
+    monkeypatch.setattr("memorable.families.net.trainer.train", None)
+    with pytest.raises(MemoryError, match="fewer queries"):
+        fitted(NET, data, n_subsets=2, n_validation=0, self_influence=False)
+
+
 def test_held_out_subsets_feed_nothing():
     few, more = (fitted(NET, DATA, n_subsets=4, n_validation=count) for count in (0, 8))
     assert_allclose(few.weights_, more.weights_, atol=1e-4)

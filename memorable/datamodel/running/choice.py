@@ -25,6 +25,12 @@ def can_guide(estimator: Any) -> bool:
     return can_freeze(estimator) or (known and not any(map(is_sampler, steps)))
 
 
+def averages_effects(estimator: Any) -> bool:
+    """Whether its guide would be a mean over retrained models. It need not be fitted."""
+    model = take_apart(estimator)[1]
+    return hasattr(model, "module") or kinds.kind_of(model) is TREES
+
+
 def choose_learner(task: Task, device: torch.device, *, freeze: bool, joblib: bool) -> Learner:
     """Another library's model is cloned, unless one of our fits would be the same model."""
     if freeze and can_freeze(task.fitted):

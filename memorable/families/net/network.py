@@ -150,7 +150,7 @@ class Network(JacobianMap):
             # A forward may write to a buffer, and autograd refuses what inference mode has made.
             copy = not weight or value.is_inference()
             value = value.to(dtype if value.is_floating_point() else value.dtype, copy=copy)
-            value = channels_last(value) if self.channels_last and name in names else value
+            value = channels_last(value) if self.channels_last and weight else value
             state[name] = nn.Parameter(value, name in names) if weight else value
         lent = Holding(self.module, state)
         with lent as module:

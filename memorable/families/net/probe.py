@@ -120,7 +120,7 @@ def describe_forward(module: nn.Module, X: Any, likelihood: Likelihood, n_latent
             network, layout=plain, width=width, latent_dtype=precise, dtype=precise
         )
         _check_rows_are_apart(network, rows)
-        return network
+        return dataclasses.replace(network, channels_last=_takes_channels_last(network, rows))
 
 
 def describe(module: nn.Module, X: Any, likelihood: Likelihood, n_latent: int) -> Network:
@@ -129,7 +129,10 @@ def describe(module: nn.Module, X: Any, likelihood: Likelihood, n_latent: int) -
     with Stream(0, NOISE), recording():
         layout = dataclasses.replace(_find_layout(network, rows), left_out=network.layout.left_out)
         network = dataclasses.replace(network, layout=layout, dtype=own_dtype(module))
-        return dataclasses.replace(network, channels_last=_takes_channels_last(network, rows))
+        # Gradients that are taken row by row are not tried in that layout.
+        return dataclasses.replace(
+            network, channels_last=network.channels_last and not layout.others
+        )
 
 
 def describe_start(recipe: Recipe, module: nn.Module, data: Data) -> Network:
@@ -171,7 +174,7 @@ def _runs_in_float64(network: Network, rows: Array) -> bool:
 
 
 def _takes_channels_last(network: Network, rows: Array) -> bool:
-    if network.layout.others or all(x.ndim != 4 for x in trained(network.module).values()):
+    if all(each.ndim != 4 for each in network.module.parameters()):
         return False
     try:
         with dataclasses.replace(network, channels_last=True).holding(network.dtype) as module:
@@ -244,7 +247,7 @@ def _find_layout(network: Network, rows: Array) -> Layout:
     for name in network.layout.names:  # weights that start at zero would hide the layers before
         if not state[name].any():
             state[name] = torch.empty_like(state[name]).normal_(0, 0.1, generator=draws)
-    network = dataclasses.replace(network, state=state)
+    network = dataclasses.replace(network, state=state, channels_last=False)
     with network.holding(network.dtype):
         return _tapped_layout(network, rows, draws)
 

@@ -100,7 +100,7 @@ class Trunk:
         """What the tail takes, for each of these rows."""
         network, found, X = move(self.network, device), None, near(X, device)
         with network.holding(network.latent_dtype) as module:
-            for rows in network.slices(X.shape[0], network.width // 4, "Frozen layers"):
+            for rows in network.slices(X.shape[0], 2 * network.width, "Frozen layers"):
                 part = self._at_cut(module, network.inputs(X[rows], network.latent_dtype))
                 if found is None:
                     found = part.new_empty((X.shape[0], *part.shape[1:]))
