@@ -53,7 +53,7 @@ class MemorableNet(MemorableModel):
         eigenvalue-corrected Kronecker factors for Linear, Conv1d, Conv2d and Conv3d layers, and a
         diagonal for the others, which ``weaker_layers_`` names. ``"last_layer"`` takes the other
         layers as fixed. ``"auto"`` is ``"exact"`` while that takes a second or two, then
-        ``"sites"`` for an MLP with up to 60,000 rows times outputs, and otherwise ``"kron"``.
+        ``"sites"`` for up to 60,000 rows times outputs, and otherwise ``"kron"``.
     hidden_layer_sizes : tuple of int, default=(64,)
         The widths of the default network.
     standardize : bool, default=True

@@ -31,7 +31,7 @@ HESSIANS = ("auto", "exact", "sites", "kron", "last_layer", "diag")
 
 # "auto" is exact up to this many multiplications, a second or two on a laptop.
 _EXACT_WORK = 4e10
-# Past that it takes sites for an MLP, up to so many rows times outputs: a few seconds more.
+# Past that it takes sites, up to so many rows times outputs: a few seconds more.
 _SITES_OUTPUTS = 60_000
 # The last layer is exact up to this many weights, or rows times outputs, and Kronecker past it.
 _EXACT_HEAD = 8192
