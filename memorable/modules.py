@@ -109,7 +109,26 @@ def duplicate(value: T) -> T:
     for each in copies.values():
         if isinstance(each, nn.Module) and parametrize.is_parametrized(each):
             each.__class__ = type(parametrized(*_description(each)))
+        hooks = vars(each)["_forward_hooks"] if isinstance(each, nn.Module) else {}
+        hooks.update({key: needs_grad for key, hook in hooks.items() if _is_input_hook(hook)})
     return result
+
+
+def needs_copy_to_pickle(module: nn.Module) -> bool:
+    """Whether only its ``duplicate`` can be pickled."""
+    hooks = (hook for each in module.modules() for hook in vars(each)["_forward_hooks"].values())
+    return any(map(parametrize.is_parametrized, module.modules())) or any(
+        map(_is_input_hook, hooks)
+    )
+
+
+def _is_input_hook(hook: Any) -> bool:
+    return getattr(hook, "__name__", None) == "make_inputs_require_grads"
+
+
+def needs_grad(layer: nn.Module, inputs: Any, output: Tensor) -> None:
+    """Hugging Face's ``enable_input_require_grads`` hook. Pickles name this: never move it."""
+    output.requires_grad_()
 
 
 def parametrized(base: type, names: tuple[str, ...]) -> Any:

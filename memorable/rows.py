@@ -1,5 +1,6 @@
 """Rows, whatever holds them, and the user's selections of them."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -39,6 +40,36 @@ def join_rows(parts: Sequence[Matrix]) -> Matrix:
     if any(sparse.issparse(part) for part in parts):
         return sparse.vstack([sparse.csr_array(part) for part in parts], format="csr")
     return np.concatenate(parts)
+
+
+def own_copy(X: Any) -> Any:
+    """Rows that another library may write to, as a step with ``copy=False`` does."""
+    if isinstance(X, list):
+        return copy.deepcopy(X) if X and not isinstance(X[0], str) else list(X)
+    return X.copy() if hasattr(X, "copy") else X
+
+
+def like_training(X: Any, training: Any) -> Any:
+    """A DataFrame of queries with the order of columns and the categories of the training rows.
+
+    LightGBM and XGBoost read both by position.
+    """
+    names, own = (list(getattr(each, "columns", ())) for each in (X, training))
+    if not (names and own) or len(set(own)) < len(own):
+        return X
+    if set(names) != set(own):
+        strings = all(isinstance(name, str) for name in (*names, *own))
+        if strings and len(names) == len(own):
+            raise ValueError(f"The queries have columns {names}, and the training rows have {own}.")
+        return X
+    X = X if names == own else X[own]
+    if hasattr(X, "iloc") and hasattr(training, "iloc"):
+        for name, dtype in training.dtypes.items():
+            if dtype == "category" and (X[name].isin(dtype.categories) | X[name].isna()).all():
+                X = X.astype({name: object}).astype({name: dtype})
+            elif dtype.kind == "f" and X[name].dtype == object:  # as a row of mixed types has them
+                X = X.astype({name: dtype})
+    return X
 
 
 def row_index(X: Any) -> Any:

@@ -1,7 +1,9 @@
 """Rows that are not one table: a dict of arrays, a torch ``Dataset`` or a Hugging Face dataset."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
+from xxhash import xxh32_intdigest
 
 from memorable.codec import stored
 from memorable.devices import Array, to_numpy, to_tensor
@@ -19,6 +22,8 @@ Batch: TypeAlias = Tensor | dict[str, Tensor]
 _LABELS = ("labels", "label")
 # So many rows are read at a time, and read twice to see whether they are random.
 _AT_ONCE, _READ_TWICE = 256, 24
+# A row has changed if its mark moves by this share of its norm.
+_ROUNDING = 1e-5
 
 
 @stored("samples.columns")
@@ -71,6 +76,8 @@ class Samples:
     #: ``(n, 2)``: the source of each row, and its position there.
     places: Array
     collate: Callable[[list[Any]], Any] | None = None
+    #: If the rows of the first source are watched: what ``_mark`` gave when each was first read.
+    marks: Array | None = None
 
     @classmethod
     def of(cls, source: Any) -> "Samples":
@@ -110,11 +117,30 @@ class Samples:
             for run in np.split(part, np.flatnonzero(np.diff(part[:, 0])) + 1):
                 source, rows = self.sources[run[0, 0]], run[:, 1].tolist()
                 several = getattr(source, "__getitems__", None)
-                yield from several(rows) if several else map(source.__getitem__, rows)
+                items = several(rows) if several else [source[row] for row in rows]
+                if self.marks is not None and not run[0, 0]:
+                    self._check(rows, items)
+                yield from items
 
     def inputs(self) -> Iterator[Any]:
         """Each row without its label."""
         return (_split(item)[0] for item in self.items())
+
+    def watched(self) -> "Samples":
+        """The same rows, which refuse to be read once they have changed."""
+        ours = isinstance(self.sources[0], _Columns)  # a copy that nobody else holds
+        return self if ours else replace(self, marks=np.full(len(self.sources[0]), np.nan))
+
+    def _check(self, rows: list[int], items: list[Any]) -> None:
+        assert self.marks is not None
+        now, size = np.array([_mark(_split(item)[0]) for item in items]).T
+        before = self.marks[rows]
+        if (changed := np.abs(now - before) > _ROUNDING * size + 1e-12 * np.abs(now)).any():
+            raise ValueError(
+                f"Row {rows[changed.argmax()]} of the dataset was changed after fit. A dataset is "
+                "not copied: leave it as it was, or fit again."
+            )
+        self.marks[rows] = np.where(np.isnan(before), now, before)
 
     def load(self) -> Batch:
         """All these rows as one batch, on the CPU."""
@@ -187,6 +213,16 @@ def as_rows(X: Any) -> Any:
     return Samples.of(X) if is_dataset(X) and not isinstance(X, Samples) else X
 
 
+def as_arrays(X: Any) -> Any:
+    """Any rows as an array or a dict of arrays, for a library that knows no ``Samples``."""
+    if not isinstance(X, Samples):
+        return X
+    batch = X.load()
+    return (
+        to_numpy(batch) if isinstance(batch, Tensor) else {k: to_numpy(x) for k, x in batch.items()}
+    )
+
+
 def with_targets(X: Any, y: Any) -> tuple[Any, Any]:
     """``as_rows``, and the labels that the rows carry unless ``y`` is given."""
     X = as_rows(X)
@@ -235,6 +271,37 @@ def same_batch(left: Batch, right: Batch) -> bool:
         torch.allclose(a.double(), b.double(), rtol=1e-6, atol=0)
         for a, b in zip(ours, theirs, strict=True)
     )
+
+
+def _mark(value: Any) -> tuple[float, float]:
+    """A number that follows a row's values, and the size of those that rounding can change.
+
+    A hash would not do: a file that is decoded on another machine may round differently.
+    """
+    if isinstance(value, str | bytes):
+        return float(
+            xxh32_intdigest(value.encode(errors="replace") if isinstance(value, str) else value)
+        ), 0.0
+    if isinstance(value, Mapping):
+        value = [value[name] for name in sorted(value)]
+    elif (flat := _flat(value)) is not None:
+        size = float(np.sqrt(flat @ flat)) if flat.dtype.kind == "f" else 0.0
+        return float(flat @ _irregular(len(flat))), size
+    parts = np.reshape([_mark(each) for each in value] if np.iterable(value) else [], (-1, 2))
+    return float(parts[:, 0] @ _irregular(len(parts))), float(parts[:, 1].sum())
+
+
+def _flat(value: Any) -> Array | None:
+    with suppress(ValueError):  # parts of unequal length
+        if (array := np.ravel(_on_host(value))).dtype.kind in "biuf":
+            return array.astype(np.float64 if array.dtype.kind == "f" else np.int64, copy=False)
+    return None
+
+
+@lru_cache(maxsize=256)
+def _irregular(count: int) -> Array:
+    """Factors from 1 to 2 with no period."""
+    return 1 + np.arange(count) * 0.6180339887498949 % 1
 
 
 def _split(item: Any) -> tuple[Any, Any]:

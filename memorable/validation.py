@@ -18,6 +18,11 @@ def check_option(name: str, value: Any, options: Collection[Any]) -> None:
         raise ValueError(f"{name} must be one of {list(options)}; got {value!r}.")
 
 
+def bar_options(verbose: bool | int) -> dict[str, Any]:
+    """For tqdm. Any value of ``disable`` would overrule the user's ``TQDM_DISABLE``."""
+    return {} if verbose else {"disable": True}
+
+
 def check_flag(name: str, value: Any) -> None:
     """Require ``True`` or ``False``."""
     if not isinstance(value, bool | np.bool_):

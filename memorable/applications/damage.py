@@ -7,20 +7,29 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from sklearn.base import clone, is_classifier
 from sklearn.metrics import check_scoring
-from sklearn.utils import _safe_indexing, check_consistent_length, check_random_state, indexable
+from sklearn.utils import check_consistent_length, check_random_state, indexable
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm.auto import tqdm
 
 from memorable.applications.retrained import Retrained
 from memorable.devices import Array
 from memorable.estimators.base import scoring_on_demand
-from memorable.estimators.clones import fit_clone
-from memorable.estimators.unwrap import Subject, final_model, is_fitted, unwrap
+from memorable.estimators.pipelines import is_fitted
+from memorable.estimators.refit import refit
+from memorable.estimators.unwrap import Subject, final_model, unwrap
+from memorable.families.net.randomness import undisturbed
 from memorable.fit import CRITERIA, Fit
+from memorable.fit.baseline import baseline
 from memorable.ranking import top_rows
-from memorable.rows import count_rows, in_row_order
+from memorable.rows import count_rows, in_row_order, like_training, own_copy
 from memorable.samples import with_targets
-from memorable.validation import check_flag, check_number, check_option, check_sample_weight
+from memorable.validation import (
+    bar_options,
+    check_flag,
+    check_number,
+    check_option,
+    check_sample_weight,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -145,7 +154,11 @@ def memory_damage(
     if not freeze:
         weight = None if sample_weight is None else check_sample_weight(sample_weight, len(y))
         X, y = indexable(X, y)
-        trial = _Trial(subject, scorer, X_test, y_test, (clone(estimator), X, y, weight))
+        trial = _Trial(
+            subject, scorer, like_training(X_test, X), y_test, (clone(estimator), X, y, weight)
+        )
+    elif is_fitted(estimator):
+        baseline(subject.fit)  # to hear of it, if refits would be of another training
     seeded = subject.fit.trainer.stochastic or not freeze
     seeds = generator.randint(2**30, size=max(n_random, n_repeats)).tolist()
     rankings = _rankings(subject, criteria, orders, n_repeats if seeded else 1)
@@ -163,7 +176,7 @@ def memory_damage(
             lines.append((name, order, share, len(rows), repeat, key))
     results = Parallel(n_jobs, return_as="generator")(delayed(trial)(*fit) for fit in fits.values())
     progress = tqdm(
-        results, "Retraining", len(fits), unit="fit", delay=2, leave=False, disable=not verbose
+        results, "Retraining", len(fits), unit="fit", delay=2, leave=False, **bar_options(verbose)
     )
     scores = dict(zip(fits, progress, strict=True))
     table = pd.DataFrame(
@@ -191,13 +204,12 @@ class _Trial:
             return self.score(Retrained(subject, subject.fit.without(rows, seed)))
         estimator, X, y, weight = self.afresh
         kept = np.delete(np.arange(count_rows(X)), subject.positions[rows])
-        weight = None if weight is None else weight[kept]
-        X, y = _safe_indexing(X, kept), _safe_indexing(y, kept)
         with scoring_on_demand():
-            return self.score(fit_clone(estimator, X, y, weight, seed))
+            return self.score(refit(estimator, X, y, weight, seed, rows=kept))
 
+    @undisturbed()
     def score(self, fitted: Any) -> float:
-        return float(self.scorer(fitted, self.X_test, self.y_test))
+        return float(self.scorer(fitted, own_copy(self.X_test), self.y_test))
 
 
 def _listed(values: Any) -> list[Any]:

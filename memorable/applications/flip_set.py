@@ -17,6 +17,7 @@ from memorable.devices import Array
 from memorable.estimators.foreign.objectives import is_linear
 from memorable.estimators.linear import LinearModel
 from memorable.estimators.unwrap import Subject, final_model, require_formula, unwrap
+from memorable.fit.baseline import baseline
 from memorable.fit.groups import Groups
 from memorable.rows import select_rows
 from memorable.validation import check_number, check_option
@@ -167,7 +168,7 @@ def find_flip_set(
     if significance is None and standard_error != "model":
         raise ValueError("standard_error needs significance, a level such as 0.05.")
     generator, subject = check_random_state(random_state), unwrap(estimator, X, y)
-    fit, goal = subject.fit, choose_goal(subject, query, coefficient, threshold, target)
+    fit, goal = baseline(subject.fit), choose_goal(subject, query, coefficient, threshold, target)
     groups = None if groups is None else subject.groups(groups)
     if significance is not None and isinstance(goal, CoefficientSide):
         goal = NotSignificant.of(fit, goal, significance, standard_error, groups)
@@ -176,6 +177,11 @@ def find_flip_set(
     budget = math.ceil(max_rows if isinstance(max_rows, Integral) else round(max_rows * n_units, 9))
     seeds = generator.randint(2**30, size=(n_repeats - 1) * fit.trainer.stochastic).tolist()
 
+    if goal.gaps(fit)[0].min() < 0:
+        raise ValueError(
+            f"A refit on all the rows already changes {goal.describe(subject.fit, fit)}, so that "
+            "hangs on the seed or the solver, and not on any rows."
+        )
     with tqdm(desc="Searching", unit=" refits", delay=2, leave=False) as progress:
         search = Search(fit, goal, groups, seeds, progress)
         removed = search.run(free, budget)

@@ -1,23 +1,30 @@
 """Ranking the training rows by how likely their label or target is to be wrong."""
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from sklearn.base import clone
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.dummy import DummyRegressor
+from sklearn.linear_model import LinearRegression
 
 from memorable.applications.labels.cost import folds_are_cheaper
-from memorable.applications.labels.folds import judge_by_folds, judge_probabilities
+from memorable.applications.labels.folds import (
+    judge_by_folds,
+    judge_fit_by_folds,
+    judge_probabilities,
+)
 from memorable.applications.labels.judgement import Judgement
 from memorable.applications.labels.one_fit import judge_fit
 from memorable.devices import Array
 from memorable.estimators.base import MemorableModel
-from memorable.estimators.foreign.cloned import Table
-from memorable.estimators.foreign.wrapped import WrappedModel
-from memorable.estimators.pipelines import is_sampler, take_apart
+from memorable.estimators.pipelines import ending_in, is_fitted, is_sampler, take_apart
+from memorable.estimators.refit import Params, read_params
 from memorable.estimators.unwrap import Subject, by_position, has_loo_formula, unwrap
 from memorable.ranking import top_rows
 from memorable.rows import count_rows, row_index
 from memorable.samples import with_targets
-from memorable.validation import check_number
+from memorable.validation import check_number, check_targets
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,8 +41,9 @@ def find_label_issues(
     y: Any = None,
     *,
     threshold: float | None = None,
-    cv: Any = 5,
+    cv: Any = None,
     pred_probs: Any = None,
+    params: Any = None,
 ) -> "pd.DataFrame":
     """Rank the training rows by how strongly the other rows contradict their label or target.
 
@@ -56,12 +64,16 @@ def find_label_issues(
         rows pass as seem to be wrong; pass 0 for just those that are likelier wrong than right.
         For a regressor it is the value that normal noise passes, on any row, in 5% of data
         sets.
-    cv : int, splitter or iterable of splits, default=5
-        The folds for a model with no formula. A number gives shuffled folds, the same each time,
-        and stratified for a classifier. Each row must be held out exactly once.
+    cv : int, splitter or iterable of splits, default=None
+        The folds. If you give them, they are used for any model. By default, a model that takes
+        no formula gets five. A number gives shuffled folds, the same each time, and stratified for
+        a classifier. Each row must be held out exactly once.
     pred_probs : array-like of shape (n_rows, n_classes), default=None
         Each row's probabilities from a model that was not trained on it. Only ``y`` is then needed,
         and nothing is fitted. The columns follow the sorted labels, unless a DataFrame names them.
+    params : dict, default=None
+        The other arguments of the estimator's ``fit``, such as ``sample_weight``. As in
+        scikit-learn's cross-validation, those with an entry for each row are cut to each fold.
 
     Returns
     -------
@@ -100,7 +112,7 @@ def find_label_issues(
     check_number("threshold", threshold, also=[None])
     X, y = with_targets(X, y)
     if pred_probs is None:
-        return _from_estimator(estimator, X, y, cv, threshold)
+        return _from_estimator(estimator, X, y, cv, params, threshold)
     given, judgement = judge_probabilities(pred_probs, y, getattr(estimator, "classes_", None))
     if X is not None and count_rows(X) != len(given):
         raise ValueError(f"X has {count_rows(X):,} rows, and y has {len(given):,}.")
@@ -108,25 +120,50 @@ def find_label_issues(
 
 
 def _from_estimator(
-    estimator: Any, X: Any, y: Any, cv: Any, threshold: float | None
+    estimator: Any, X: Any, y: Any, cv: Any, params: Any, threshold: float | None
 ) -> "pd.DataFrame":
     """By the formula if there is one that is worth its time, and otherwise by folds."""
-    steps, model = take_apart(estimator)
+    (steps, model), (params, weight) = take_apart(estimator), read_params(estimator, params)
+    if isinstance(model, TransformedTargetRegressor) and y is not None:
+        return _of_transformed_targets(estimator, X, y, cv, params, weight, threshold)
     ours = isinstance(model, MemorableModel)
     # Folds judge every row, whatever rows a sampler adds or drops.
-    known = has_loo_formula(estimator) and not any(map(is_sampler, steps))
-    if ours or (known and not folds_are_cheaper(estimator, X, y)):
-        subject = unwrap(estimator, X, y)
-        fit = subject.fit
-        if fit.has_scores:
+    known = has_loo_formula(estimator, params) and not any(map(is_sampler, steps))
+    by_formula = cv is None and (ours or (known and not folds_are_cheaper(estimator, X, y)))
+    if by_formula or (ours and is_fitted(estimator)):
+        subject = unwrap(estimator, X, y, weight, params=params)
+        if cv is None and subject.fit.has_scores:
             return rank_labels(subject, threshold)
-        # Trees from ``from_fitted``, which know their rows and weights; or a search chose trees.
-        wrapped = cast(WrappedModel, subject.model).estimator
-        rows = cast(Table, fit.rows).values
-        given, judgement = judge_by_folds(wrapped, rows, fit.data.y, cv, fit.weight)
+        given, judgement = judge_fit_by_folds(subject, cv)
         return _plain_table((subject.positions, subject.index), given, judgement, threshold)
-    given, judgement = judge_by_folds(estimator, X, y, cv)
+    given, judgement = judge_by_folds(estimator, X, y, cv, weight, params)
     return _plain_table(_positions_in(X, y), given, judgement, threshold)
+
+
+def _of_transformed_targets(
+    estimator: Any, X: Any, y: Any, cv: Any, params: Params, weight: Any, threshold: float | None
+) -> "pd.DataFrame":
+    """Errors are judged where the regressor inside measures them, and shown in the units of y."""
+    wrapper, given = take_apart(estimator)[1], check_targets(y)
+    inner = getattr(wrapper, "regressor_", wrapper.regressor) or LinearRegression()
+    if not hasattr(wrapper, "transformer_"):
+        wrapper = clone(wrapper).set_params(regressor=DummyRegressor()).fit(given, given)
+    change, columns = wrapper.transformer_, given.reshape(len(given), -1)
+    target = np.asarray(change.transform(columns.copy()))
+    target = target[:, 0] if columns.shape[1] == 1 else target
+    bare = ending_in(estimator, inner)
+    params = params if weight is None else params | {"sample_weight": weight}
+    table = _from_estimator(bare, X, target, cv, params, threshold)
+    shown = {
+        side: [x for x in table.columns if x.startswith(side)] for side in ("given", "suggested")
+    }
+    table[shown["given"]] = columns[table.row]
+    table[shown["suggested"]] = np.asarray(
+        change.inverse_transform(table[shown["suggested"]].to_numpy())
+    )
+    if row_index(X) is None and row_index(y) is not None:
+        table.index = row_index(y)[table.row]
+    return table
 
 
 def _positions_in(*tables: Any) -> tuple[Array, Any]:

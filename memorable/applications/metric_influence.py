@@ -26,6 +26,7 @@ def metric_influence(
     metric: Any = "loss",
     groups: Any = None,
     refine: bool = False,
+    sample_weight_test: Any = None,
 ) -> "pd.DataFrame":
     """Rank the training rows, or groups of them, by how much they worsen a held-out metric.
 
@@ -55,6 +56,8 @@ def metric_influence(
         A label for each training row. Each group is then left out as a whole.
     refine : bool, default=False
         Really refit without each group whose Newton step cannot be trusted.
+    sample_weight_test : array-like of shape (n_queries,), default=None
+        The weights of the held-out rows in the mean. A function gets them as ``sample_weight``.
 
     Returns
     -------
@@ -91,7 +94,7 @@ def metric_influence(
     check_refine(refine, groups)
     subject = unwrap(estimator, X, y)
     fit, queries = subject.fit, subject.rows(X_test)
-    measure = Metric.of(fit, queries, y_test, metric)
+    measure = Metric.of(fit, queries, y_test, metric, sample_weight_test)
     if groups is None:
         effects = row_effects(fit, queries, measure)
         order = top_rows(effects, len(effects))

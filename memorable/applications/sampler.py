@@ -13,10 +13,10 @@ from memorable.applications import coverage
 from memorable.applications.draws import blend, capped_chances, quotas, systematic_draw
 from memorable.devices import Array
 from memorable.estimators.base import MemorableModel
-from memorable.estimators.clones import fit_clone
-from memorable.estimators.pipelines import is_sampler
+from memorable.estimators.pipelines import is_fitted, is_sampler
+from memorable.estimators.refit import refit
 from memorable.estimators.state import VersionedEstimator, all_or_nothing, forget_fit
-from memorable.estimators.unwrap import Subject, final_model, is_fitted, require_formula, unwrap
+from memorable.estimators.unwrap import Subject, final_model, require_formula, unwrap
 from memorable.fit import CRITERIA
 from memorable.ranking import top_rows
 from memorable.samples import with_targets
@@ -123,7 +123,7 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         self._check_params()
         generator = check_random_state(self.random_state)
         forget_fit(self)
-        self.estimator_ = fitted = fit_clone(self.estimator, X, y, sample_weight)
+        self.estimator_ = fitted = refit(self.estimator, X, y, sample_weight)
         frozen = is_fitted(clone(self.estimator))
         if not isinstance(final_model(fitted), MemorableModel):
             subject = unwrap(fitted, X, y, sample_weight, sure=not frozen)

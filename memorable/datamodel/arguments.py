@@ -12,8 +12,8 @@ from memorable.datamodel.subsets import Stream, uniforms
 from memorable.datamodel.units import Units
 from memorable.devices import Array
 from memorable.fit.groups import Groups
-from memorable.rows import count_rows, in_row_order, row_index
-from memorable.samples import Samples, with_targets
+from memorable.rows import count_rows, in_row_order, like_training, row_index
+from memorable.samples import Samples, as_rows, with_targets
 from memorable.validation import check_no_missing_targets, check_sample_weight, encode_labels
 
 #: Without ``X_query``, at most this many training rows are queries.
@@ -48,6 +48,8 @@ class Problem:
     units: Units
     X_query: Any
     y_query: Any
+    #: The other arguments of the estimator's ``fit``.
+    params: dict[str, Any]
 
     @classmethod
     def checked(
@@ -59,9 +61,10 @@ class Problem:
         groups: Any,
         X_query: Any,
         y_query: Any,
+        params: dict[str, Any],
     ) -> "Problem":
         """Check what does not depend on the wrapped estimator."""
-        (X, y), (X_query, y_query) = with_targets(X, y), with_targets(X_query, y_query)
+        (X, y), X_query = with_targets(X, y), as_rows(X_query)
         if y is None:
             raise ValueError("LocalDatamodel requires y to be passed, but the target y is None.")
         X, y = indexable(X, y)
@@ -73,7 +76,7 @@ class Problem:
             sample_weight = check_sample_weight(sample_weight, n_rows)
         if X_query is not None:
             _check_query_shape(X, X_query, y_query)
-            X_query, y_query = indexable(X_query, y_query)
+            X_query, y_query = indexable(like_training(X_query, X), y_query)
             check_no_missing_targets(y_query)
         elif y_query is not None:
             raise ValueError("y_query needs X_query; the default queries carry their own y.")
@@ -81,7 +84,7 @@ class Problem:
         units = Units(_check_candidates(in_row_order(candidates, index, "candidates"), n_rows))
         if groups is not None:
             units = Units.grouped(units.rows, Groups.read(groups, n_rows, index))
-        return cls(X, y, sample_weight, units, X_query, y_query)
+        return cls(X, y, sample_weight, units, X_query, y_query, params)
 
     @property
     def candidates(self) -> Array:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import MetaEstimatorMixin
+from sklearn.base import MetaEstimatorMixin, is_classifier
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -19,7 +19,9 @@ from memorable.datamodel.running.progress import (
 from memorable.datamodel.settings import check_settings
 from memorable.devices import Array
 from memorable.estimators import delegation
+from memorable.estimators.refit import read_params
 from memorable.estimators.state import VersionedEstimator, all_or_nothing, forget_fit
+from memorable.samples import with_targets
 from memorable.validation import check_number
 
 
@@ -227,6 +229,7 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         y_query: Any = None,
         sample_weight: Any = None,
         groups: Any = None,
+        params: Any = None,
     ) -> Self:
         """Fit the estimator on all rows, retrain it on subsets, and estimate the weights.
 
@@ -248,6 +251,9 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
             Non-negative weights. A candidate is in a subset with all its weight, or not at all.
         groups : array-like of shape (n_rows,), default=None
             A label for each row. Each group then goes in or out as a whole, and gets one weight.
+        params : dict, default=None
+            The other arguments of the estimator's ``fit``. As in scikit-learn's cross-validation,
+            those with an entry for each row are cut to each subset.
 
         Returns
         -------
@@ -255,7 +261,10 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
             The fitted estimator. If fitting fails, the estimator is left as it was.
         """
         settings = check_settings(self)
-        problem = Problem.checked(X, y, sample_weight, candidates, groups, X_query, y_query)
+        params, sample_weight = read_params(self.estimator, params, sample_weight)
+        if self.scoring is not None or not is_classifier(self.estimator):
+            X_query, y_query = with_targets(X_query, y_query)
+        problem = Problem.checked(X, y, sample_weight, candidates, groups, X_query, y_query, params)
         goes_on = self.warm_start and self.__sklearn_is_fitted__()
         earlier = (self._progress, self.estimator_) if goes_on else (None, None)
         forget_fit(self)

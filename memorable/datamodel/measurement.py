@@ -18,13 +18,13 @@ from memorable.datamodel.running.progress import (
     retrain,
     warn_if_redrawn,
 )
-from memorable.datamodel.settings import Settings, check_problem, run_key, run_seed
+from memorable.datamodel.settings import Settings, check_problem, run_detail, run_key, run_seed
 from memorable.datamodel.storage.checkpoint import prepare_folder
 from memorable.datamodel.subsets import Stream, seeds
 from memorable.datamodel.weights.tally import Columns
 from memorable.devices import resolve_device
 from memorable.estimators.base import scoring_on_demand
-from memorable.estimators.clones import fit_clone
+from memorable.estimators.refit import as_trained, refit
 
 
 def measure(
@@ -33,9 +33,10 @@ def measure(
     """Retrain and estimate. A warm start brings its progress, and its model of all rows."""
     device, width = resolve_device(datamodel.device), check_problem(datamodel, problem, settings)
     key = run_key(datamodel, problem, settings)
+    detail = run_detail(datamodel, problem)
     seed = run_seed(datamodel, key, None if done is None else done.seed)
     if done is not None:
-        done.check_same(key, seed, settings)
+        done.check_same(key, detail, seed, settings)
     queries = problem.queries(seed, datamodel.self_influence and settings.scorer is None)
     columns = Columns(queries.count * width, queries.own.repeat(width))
     if settings.scorer is not None:
@@ -46,24 +47,25 @@ def measure(
     )
     folder = None
     if datamodel.checkpoint is not None:
-        folder = prepare_folder(Path(datamodel.checkpoint).expanduser() / f"{key}-{seed}")
+        folder = prepare_folder(Path(datamodel.checkpoint).expanduser() / f"{key}-{seed}", detail)
 
+    template, params = as_trained(datamodel.estimator, problem.params)
     if earlier is None:
         first = seeds(seed, Stream.FULL_FIT, 0, 1)[0]
         data = problem.X, problem.y, problem.sample_weight
         with scoring_on_demand():
-            fitted = fit_clone(datamodel.estimator, *data, first, keep_seeds=True)
+            fitted = refit(template, *data, first, params=params, keep_seeds=True)
     else:
         fitted = earlier
     q, verbose = settings.inclusion_prob, bool(datamodel.verbose)
-    models = datamodel.estimator, fitted
+    models, problem = (template, fitted), replace(problem, params=params)
     task = Task(*models, problem, queries, settings.output, q, settings.scorer)
     learner = choose_learner(
         task, device, freeze=datamodel.freeze, joblib=datamodel.engine == "joblib"
     )
     settings = settings.suited_to(learner, insist=datamodel.weight_estimator == "guided")
     warn_if_redrawn(learner, q, getattr(fitted, "classes_", None))
-    done = done or Progress.begin(key, seed, settings, columns, learner)
+    done = done or replace(Progress.begin(key, seed, settings, columns, learner), detail=detail)
     with closing(
         choose_engine(datamodel.engine, learner, datamodel.device, datamodel.n_jobs)
     ) as engine:

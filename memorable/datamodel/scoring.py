@@ -14,8 +14,11 @@ from sklearn.utils import get_tags
 from torch import Tensor
 
 from memorable.devices import CPU, Array, to_numpy, to_tensor
+from memorable.estimators.foreign.readout import ask
+from memorable.families.net.randomness import undisturbed
 from memorable.fit.outputs import QueryOutput
 from memorable.likelihoods import Likelihood
+from memorable.rows import own_copy
 
 # The latents are shaken so many times, by this much in logits or this share of a typical error.
 _SHAKES, _LOGIT_SHAKE, _ERROR_SHAKE = 48, 1.5, 0.3
@@ -82,7 +85,7 @@ class Score:
             score.of_model(face)
         except Exception:  # a scorer of the user's own may want anything of the estimator
             return score
-        exact = all(_same(got, getattr(fitted, name)(X)) for name, got in face.answers.items())
+        exact = all(_same(got, ask(fitted, name, X)) for name, got in face.answers.items())
         return replace(score, exact=exact, mix=score._best_mix(latent.cpu()))
 
     @property
@@ -92,7 +95,11 @@ class Score:
 
     def of_model(self, model: Any) -> float:
         """The score of a fitted estimator."""
-        value = self.scorer(model, self.X, self.y)
+        if isinstance(model, _FromLatent):
+            value = self.scorer(model, self.X, self.y)
+        else:
+            with undisturbed():
+                value = self.scorer(model, own_copy(self.X), self.y)
         if np.ndim(value) or isinstance(value, dict):
             raise ValueError(f"scoring must give one number; got {value!r}.")
         return float(value)

@@ -7,19 +7,23 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import is_classifier, is_regressor
+from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import check_scoring
 from sklearn.utils import check_array, check_random_state, get_tags
+from torch.nn import Module
 
 from memorable.datamodel.arguments import Problem
 from memorable.datamodel.running.choice import can_guide
 from memorable.datamodel.running.draws import BLOCK
 from memorable.datamodel.running.learners import Learner, can_freeze
-from memorable.datamodel.storage.fingerprint import fingerprint
+from memorable.datamodel.storage.fingerprint import fingerprint, learned, types_of
 from memorable.estimators.base import MemorableModel
-from memorable.estimators.clones import check_retrainable
+from memorable.estimators.foreign.losses import loss_of
 from memorable.estimators.pipelines import last_step
+from memorable.estimators.refit import as_trained, check_retrainable
 from memorable.estimators.staged import input_form
 from memorable.fit.outputs import resolve_output
+from memorable.likelihoods import Gaussian
 from memorable.memory import require_memory
 from memorable.samples import Samples
 from memorable.validation import check_flag, check_number, check_option
@@ -185,6 +189,11 @@ def run_key(datamodel: Any, problem: Problem, settings: Settings) -> str:
         more += ["groups", problem.units.members]
     if settings.scorer is not None:
         more += ["scoring", settings.scorer, getattr(settings.scorer, "__dict__", None)]
+    if problem.params:
+        more += ["params", problem.params]
+    if settings.output == "loss" and not (settings.frozen or is_classifier(datamodel.estimator)):
+        loss = loss_of(datamodel.estimator)
+        more += [] if type(loss) is Gaussian else ["its own loss"]
     return fingerprint(
         datamodel.estimator,
         [np.asarray(each, dtype=object) if type(each) is list else each for each in data],
@@ -192,6 +201,22 @@ def run_key(datamodel: Any, problem: Problem, settings: Settings) -> str:
         [settings.output, settings.frozen, settings.paired],
         [settings.inclusion_prob, settings.n_repeats],
         *more,
+    )
+
+
+def run_detail(datamodel: Any, problem: Problem) -> str:
+    """What also decides a draw's result, though ``run_key`` leaves it out.
+
+    That key names the folders and the seeds of stored runs, so it cannot change.
+    """
+    template, params = as_trained(datamodel.estimator, problem.params)
+    parts = [datamodel.estimator, *datamodel.estimator.get_params().values()]
+    modules = [each for each in parts if isinstance(each, Module)]
+    return fingerprint(
+        [types_of(each) for each in (problem.X, problem.y, problem.X_query)],
+        [learned(each.estimator) for each in parts if isinstance(each, FrozenEstimator)],
+        [(str(p.dtype), p.requires_grad) for each in modules for p in each.parameters()],
+        [last_step(template), params],
     )
 
 

@@ -4,13 +4,15 @@ import copy
 from typing import Any
 
 from sklearn.exceptions import NotFittedError
-from sklearn.pipeline import Pipeline
 
-from memorable.estimators.pipelines import inside
-from memorable.estimators.unwrap import final_model, is_fitted, require_formula, unwrap
+from memorable.estimators.pipelines import ending_in, is_fitted, params_of_last_step
+from memorable.estimators.refit import read_params
+from memorable.estimators.unwrap import final_model, require_formula, unwrap
 
 
-def from_fitted(estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> Any:
+def from_fitted(
+    estimator: Any, X: Any, y: Any, sample_weight: Any = None, *, params: Any = None
+) -> Any:
     """Ask about the training rows of a model that another library fitted.
 
     The result predicts as ``estimator`` does, and has the methods of this package's estimators.
@@ -32,6 +34,8 @@ def from_fitted(estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> An
         The rows that it was fitted on, and their labels or targets. Other rows are refused.
     sample_weight : array-like of shape (n_rows,), default=None
         The weights that it was fitted with, without any ``class_weight``.
+    params : dict, default=None
+        The other arguments that its ``fit`` was given, as in scikit-learn's cross-validation.
 
     Returns
     -------
@@ -61,18 +65,9 @@ def from_fitted(estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> An
     >>> bool((model.predict(X) == theirs.predict(X)).all())
     True
     """
-    require_formula(final_model(estimator))
+    params, sample_weight = read_params(estimator, params, sample_weight)
+    require_formula(final_model(estimator), params_of_last_step(estimator, params))
     if not is_fitted(estimator):
         raise NotFittedError("from_fitted needs a fitted estimator. Call fit on it first.")
-    model = unwrap(estimator, X, y, sample_weight).model
-    return _ending_in(estimator, copy.deepcopy(model) if model is final_model(estimator) else model)
-
-
-def _ending_in(estimator: Any, model: Any) -> Any:
-    """A copy of any Pipelines, with no searches in between, and ``model`` as the last step."""
-    if not isinstance(estimator, Pipeline):
-        wrapped = inside(estimator)
-        return model if wrapped is None else _ending_in(wrapped, model)
-    pipeline, (name, last) = copy.copy(estimator), estimator.steps[-1]
-    pipeline.steps = [*copy.deepcopy(estimator.steps[:-1]), (name, _ending_in(last, model))]
-    return pipeline
+    model = unwrap(estimator, X, y, sample_weight, params=params).model
+    return ending_in(estimator, copy.deepcopy(model) if model is final_model(estimator) else model)

@@ -91,7 +91,8 @@ class LinearModel(MemorableModel):
         Returns
         -------
         errors : ndarray
-            Shaped as ``coef_``.
+            Shaped as ``coef_``. NaN for a coefficient that the other rows do not determine once
+            some group is left out, such as that of a dummy for the group.
         """
         check_is_fitted(self)
         check_flag("refine", refine)

@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 from memorable.devices import Array, move, to_numpy
 from memorable.estimators.base import MemorableModel
 from memorable.estimators.inputs import InputForm, check_like, read_labels
-from memorable.estimators.net_params import PREFIXES, check_params
+from memorable.estimators.net_params import PREFIXES, check_label_names, check_params
 from memorable.estimators.net_setup import as_samples, make_trainer, targets_for
 from memorable.families.net.convergence import warn_if_unfinished
 from memorable.families.net.laplace import Method
@@ -215,7 +215,7 @@ class MemorableNet(MemorableModel):
 
     def _routed(self, prefix: str = "") -> dict[str, Any]:
         names = [name for name in self._routed_names if name.startswith(prefix)]
-        return {name.removeprefix(prefix): vars(self)[name] for name in names}
+        return {name.removeprefix(prefix): vars(self)[name] for name in names if name in vars(self)}
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Get the parameters, with any ``module__*``, ``optimizer__*`` and ``callbacks__*``.
@@ -258,7 +258,7 @@ class MemorableNet(MemorableModel):
         under any Hessian, ``"left out"``.
         """
         check_is_fitted(self)
-        method, module = self._fit.trainer.method, self._fit.network.module
+        method, module = self._fit.method, self._fit.network.module
         if method.exact or method.name == "sites":
             return named_layers(module, dict.fromkeys(method.layout.left_out, "left out"))
         return weaker_layers(module, method.layout, factored=method.name != "diag")
@@ -298,10 +298,12 @@ class MemorableNet(MemorableModel):
         if rows is None:
             return super()._read(X, y, sample_weight)
         y = targets_for(rows, y, several=self.likelihood == "gaussian")
-        return self._encode(rows, y, sample_weight, None)
+        return self._encode(rows.watched(), y, sample_weight, None)
 
     def _read_labels(self, X: Any, y: Array, weight: Array, index: Any) -> tuple[Data, Likelihood]:
-        return read_labels(X, y, weight, index, self.classes, blocks=False)
+        found = read_labels(X, y, weight, index, self.classes, blocks=False)
+        check_label_names(self.module, found[0].classes)
+        return found
 
     @property
     def _given_rows(self) -> Any:
@@ -342,7 +344,7 @@ class MemorableNet(MemorableModel):
 
     def _keep(self, fit: NetFit) -> None:
         super()._keep(fit)
-        self.net_, self.hessian_ = fit.net, fit.trainer.method.name
+        self.net_, self.hessian_ = fit.net, fit.method.name
         if fit.net is not None:  # the user gets a module of their own
             trunk, module = fit.trainer.trunk, fit.network.module
             self.net_ = fit.net.around(

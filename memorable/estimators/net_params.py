@@ -116,6 +116,19 @@ def _check_module(net: Any) -> None:
         )
 
 
+def check_label_names(module: Any, classes: Any) -> None:
+    """A module's outputs stand for the sorted labels. A Hugging Face model may say otherwise."""
+    names = getattr(getattr(module, "config", None), "id2label", None) or {}
+    own = [str(names[position]).lower() for position in sorted(names)]
+    given = [str(label).lower() for label in classes]
+    if classes.dtype.kind in "OUST" and set(given) <= set(own) and given != own:
+        raise ValueError(
+            f"The module's config.id2label has its outputs in the order {list(names.values())}, "
+            f"but they would be read as the sorted labels {classes.tolist()}. Give each label as "
+            "its position: the key that it has in id2label."
+        )
+
+
 def write_recipe(net: Any, data: Data, likelihood: Likelihood) -> Recipe:
     """The recipe for these rows. ``"evidence"`` starts from a precision of 1."""
     n_rows = int(np.count_nonzero(data.weight))

@@ -7,12 +7,11 @@ from typing import Any, TypeVar, cast
 from sklearn.base import BaseEstimator
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.utils.parametrize import is_parametrized
 
 from memorable import codec, migration
 from memorable.devices import CPU, move
 from memorable.memory import explaining_shortage
-from memorable.modules import duplicate, recording
+from memorable.modules import duplicate, needs_copy_to_pickle, recording
 
 _VERSION_KEY = "_memorable_state_version"
 
@@ -26,8 +25,7 @@ class VersionedEstimator(BaseEstimator):  # type: ignore[misc]
         state = super().__getstate__()
         # A user's module or kernel may sit on a GPU, and the file must open without one.
         given = {name: each for name, each in state.items() if isinstance(each, Module | Tensor)}
-        layers = (x for each in given.values() if isinstance(each, Module) for x in each.modules())
-        if any(map(is_parametrized, layers)):  # only our copies of those can be pickled
+        if any(needs_copy_to_pickle(each) for each in given.values() if isinstance(each, Module)):
             given = duplicate(given)
         return {**state, **move(given, CPU), _VERSION_KEY: codec.VERSION}
 

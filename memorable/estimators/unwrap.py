@@ -10,15 +10,20 @@ from sklearn.base import is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import get_tags
-from sklearn.utils.validation import check_is_fitted
 
 from memorable.devices import Array
 from memorable.estimators.base import MemorableModel, scoring_on_demand
-from memorable.estimators.clones import fit_clone
 from memorable.estimators.foreign import kinds
 from memorable.estimators.foreign.adoption import describe, no_formula
 from memorable.estimators.foreign.wrapped import WrappedModel
-from memorable.estimators.pipelines import is_sampler, take_apart, transform
+from memorable.estimators.pipelines import (
+    is_fitted,
+    is_sampler,
+    params_of_last_step,
+    take_apart,
+    transform,
+)
+from memorable.estimators.refit import Params, read_params, refit
 from memorable.estimators.same_rows import same_rows, same_samples
 from memorable.fit import Fit
 from memorable.fit.diagnostics import as_table
@@ -151,7 +156,13 @@ class Subject:
 
 
 def unwrap(
-    estimator: Any, X: Any = None, y: Any = None, weight: Any = None, *, sure: bool = False
+    estimator: Any,
+    X: Any = None,
+    y: Any = None,
+    weight: Any = None,
+    *,
+    params: Any = None,
+    sure: bool = False,
 ) -> Subject:
     """Look inside a fitted estimator, or fit a clone of an unfitted one.
 
@@ -160,17 +171,21 @@ def unwrap(
     just fitted the estimator on these rows, so they need no check.
     """
     X, y = with_targets(X, y)
+    params, weight = read_params(estimator, params, weight)
     ours, given = isinstance(final_model(estimator), MemorableModel), is_fitted(estimator)
-    if given and ours and not sure and weight is not None:
-        raise ValueError("The estimator is fitted already, so it cannot take sample_weight.")
+    if given and ours and not sure and (weight is not None or params):
+        raise ValueError(
+            "The estimator is fitted already, so it cannot take sample_weight or params."
+        )
     if not given and (X is None or y is None):
         raise NotFittedError("The estimator is not fitted. Fit it, or pass X and y.")
-    fitted = estimator if given else fit_clone(estimator, X, y, weight)
+    fitted = estimator if given else refit(estimator, X, y, weight, params=params)
     steps, model = take_apart(fitted)
     model = final_model(model)  # a search may have swapped it
     samplers = [step for step in steps if is_sampler(step)]
     if not isinstance(model, MemorableModel):
-        return _adopted(model, steps, X, y, weight, sure=sure or not given)
+        own = params_of_last_step(fitted, params)
+        return _adopted(model, steps, X, y, weight, own, sure=sure or not given)
     positions = _positions(samplers, len(model._fit.weight))
     index = model._fit.data.index if X is None and not samplers else row_index(X)
     n_given = count_rows(X) if X is not None else None if samplers else len(positions)
@@ -180,7 +195,9 @@ def unwrap(
     return subject
 
 
-def _adopted(model: Any, steps: list[Any], X: Any, y: Any, weight: Any, *, sure: bool) -> Subject:
+def _adopted(
+    model: Any, steps: list[Any], X: Any, y: Any, weight: Any, params: Params, *, sure: bool
+) -> Subject:
     if X is None or y is None:
         raise ValueError(f"{type(model).__name__} does not keep its training rows. Pass X and y.")
     samplers, n_given, kept = [step for step in steps if is_sampler(step)], count_rows(X), None
@@ -188,7 +205,7 @@ def _adopted(model: Any, steps: list[Any], X: Any, y: Any, weight: Any, *, sure:
         kept = _positions(samplers, len(getattr(samplers[-1], "sample_indices_", [0])))
         if kept.max() >= n_given:
             raise ValueError("These are not the rows that the estimator was fitted on: too few.")
-    ours = kinds.adopt(model, steps, X, y, weight, kept, sure=sure)
+    ours = kinds.adopt(model, steps, X, y, weight, params, kept, sure=sure)
     return Subject(ours, steps, np.arange(n_given) if kept is None else kept, row_index(X), n_given)
 
 
@@ -211,29 +228,20 @@ def final_model(estimator: Any) -> Any:
     return model
 
 
-def has_loo_formula(estimator: Any) -> bool:
+def has_loo_formula(estimator: Any, params: Params | None = None) -> bool:
     """Whether its ``Fit`` has ``scores``: leverage and leave-one-out. It need not be fitted."""
     model = take_apart(estimator)[1]
     if isinstance(model, MemorableModel):
         return not isinstance(model, WrappedModel)
-    kind = kinds.kind_of(model)
+    kind = kinds.kind_of(model, params_of_last_step(estimator, params or {}))
     return kind is not None and kind.has_scores
 
 
-def require_formula(model: Any, *, scores: bool = False) -> None:
+def require_formula(model: Any, params: Params | None = None, *, scores: bool = False) -> None:
     """Refuse, before anything is fitted, a model without influence, or without all ``scores``."""
     model = model.estimator if isinstance(model, WrappedModel) else model
-    if not (has_loo_formula(model) or (not scores and kinds.kind_of(model))):
-        raise no_formula(describe(model, kinds.obstacle(model)), scores=scores)
-
-
-def is_fitted(estimator: Any) -> bool:
-    """Whether the model at the end has been fitted."""
-    try:
-        check_is_fitted(take_apart(estimator)[1])
-    except NotFittedError:
-        return False
-    return True
+    if not (has_loo_formula(model, params) or (not scores and kinds.kind_of(model, params))):
+        raise no_formula(describe(model, kinds.obstacle(model, params)), scores=scores)
 
 
 def by_position(positions: Array, index: Any, columns: dict[str, Array]) -> Any:

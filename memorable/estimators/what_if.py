@@ -14,7 +14,7 @@ from memorable.fit.influence import group_influence, helpful_sign, influence, mo
 from memorable.fit.outputs import QueryOutput
 from memorable.memory import explaining_shortage
 from memorable.rows import Rows, row_index, select_rows
-from memorable.samples import with_targets
+from memorable.samples import as_rows, with_targets
 from memorable.validation import check_flag, check_number, check_option
 
 if TYPE_CHECKING:
@@ -31,6 +31,11 @@ class WhatIf(ABC):
     @abstractmethod
     def _check_queries(self, X: Any) -> Rows:
         """Rows as the fit takes them."""
+
+    def _with_query_targets(self, X: Any, y: Any) -> tuple[Any, Any]:
+        """A classifier explains its own prediction, whatever labels the queries carry."""
+        check_is_fitted(self)
+        return (as_rows(X), y) if self._fit.likelihood.classifies else with_targets(X, y)
 
     @explaining_shortage("Leaving out rows", "Use smaller groups, or fewer rows.")
     def loo_predict(
@@ -102,7 +107,7 @@ class WhatIf(ABC):
             A row that supports a prediction has a positive margin and a negative loss. The third
             axis is there only for the latent of a model with several outputs.
         """
-        X, y = with_targets(X, y)
+        X, y = self._with_query_targets(X, y)
         X = self._check_queries(X)
         check_refine(refine, groups)
         measure = QueryOutput.of(self._fit, X, y, output)
@@ -140,7 +145,7 @@ class WhatIf(ABC):
         effects : ndarray of shape (n_queries, k)
             Their entries of ``influence``.
         """
-        X, y = with_targets(X, y)
+        X, y = self._with_query_targets(X, y)
         X, fit = self._check_queries(X), self._fit
         check_number("k", k, at_least=0, integer=True)
         check_option("order", order, ("absolute", "helpful", "harmful"))

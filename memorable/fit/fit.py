@@ -52,6 +52,8 @@ class Trainer(ABC):
 
     #: Whether a fit depends on its seed.
     stochastic: ClassVar[bool] = False
+    #: Whether its first fit came from another library.
+    adopts: ClassVar[bool] = False
     #: Whether a datamodel's guide is the mean of the effects at its retrained models.
     averages_effects: ClassVar[bool] = False
 
@@ -105,6 +107,16 @@ class Fit(ABC):
     def quadratic(self) -> bool:
         """Whether the objective is quadratic, so that a Newton step of any length is exact."""
         return self.likelihood.quadratic
+
+    @property
+    def adopted(self) -> bool:
+        """Whether another library trained it, and not ``trainer``."""
+        return self.trainer.adopts
+
+    @property
+    def judged_by(self) -> Likelihood:
+        """What gives ``output="loss"`` and ``metric="loss"`` from the latent."""
+        return self.likelihood
 
     @property
     def converged(self) -> bool:

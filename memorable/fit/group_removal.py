@@ -11,10 +11,11 @@ from tqdm.auto import tqdm
 
 from memorable.devices import CPU, Array, move, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning
+from memorable.fit.baseline import baseline
 from memorable.fit.change import Change
 from memorable.fit.fit import RELIABLE_STEP, Fit
 from memorable.fit.groups import Groups
-from memorable.fit.long_steps import untrusted
+from memorable.fit.long_steps import moves_penalty, untrusted
 from memorable.memory import chunks
 from memorable.rows import Rows
 
@@ -24,6 +25,8 @@ _PLAINLY_SHORT = 0.3
 _SMALL = 8
 # Small groups are solved together, up to this many latents at a time.
 _BATCHED_LATENTS = 256
+# So many refitted groups are measured under a second seed, and this share of noise is too much.
+_RETRIED, _NOISY = 4, 1 / 3
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,12 @@ class GroupRemoval:
 
     @classmethod
     def of(
-        cls, fit: Fit, groups: Groups, *, refine: bool, method: str = "latent"
+        cls, fit: Fit, groups: Groups, *, refine: bool, method: str = "latent", every: bool = False
     ) -> "GroupRemoval":
-        """Groups whose step cannot be trusted for ``method`` are refitted, or else named."""
+        """Groups whose step cannot be trusted for ``method`` are refitted, or else named.
+
+        With ``every``, those that have no step at all are refitted in any case.
+        """
         present = groups.totals(fit.weight) > 0
         if present.sum() < 2:
             raise ValueError("groups must hold two groups or more whose rows have weight.")
@@ -54,11 +60,6 @@ class GroupRemoval:
                     "This model has no formula for leaving out a whole group. Pass refine=True to "
                     "refit it once for each group, or use LocalDatamodel.fit(groups=...)."
                 )
-            if sole.any():
-                raise ValueError(
-                    f"This model cannot be refitted without {groups.name(sole)}, where all the "
-                    "rows of a class are."
-                )
             none = to_tensor(np.zeros(fit.data.target.shape), CPU)
             return cls(fit, groups, none[..., None], none, present)
         removal = cls.by_steps(fit, groups)
@@ -67,6 +68,8 @@ class GroupRemoval:
         long = removal._too_long(present & ~undefined & ~sole, method)
         if refine:
             return replace(removal, refitted=undefined | sole | long)
+        if every:
+            removal, undefined = replace(removal, refitted=undefined), undefined & False
         for chosen, cause in (
             (
                 undefined,
@@ -102,6 +105,11 @@ class GroupRemoval:
         shift += (weights * fit.drift(X)).cpu()
         return cls(fit, groups, steps, shift, np.zeros(len(groups), dtype=bool))
 
+    @property
+    def whole(self) -> Fit:
+        """The fit with every group, from which the effects are taken."""
+        return baseline(self.fit)
+
     def loo_predict(self, method: str) -> Array:
         """Each training row's prediction without its group."""
         fit, X = self.fit, self.fit.rows
@@ -109,7 +117,7 @@ class GroupRemoval:
             latent = (fit.scores.linearization.latent - self.shift).to(fit.device)
             result = fit.respond(latent, self._variance, method)
         else:
-            result = fit.predict(X, method)
+            result = self.whole.predict(X, method)
         for group, refit in self.refits():
             rows = self.groups.rows(group)
             result[rows] = refit.predict(X[rows], method)
@@ -117,7 +125,7 @@ class GroupRemoval:
 
     def effects(self, X: Rows) -> Iterator[tuple[slice, Tensor]]:
         """Runs of g groups, and the latent at ``X`` with each minus without it: ``(m, g, C)``."""
-        fit, groups, latent = self.fit, self.groups, self.fit.latent(X)
+        fit, groups, latent = self.fit, self.groups, self.whole.latent(X)
         everyone, weights = fit.rows, to_tensor(groups.totals(fit.weight), fit.device)
         drift = fit.drift(X) + torch.zeros_like(latent)
         posterior, refits = fit.posterior if fit.has_scores else None, self.refits()
@@ -129,7 +137,29 @@ class GroupRemoval:
                 effects += posterior.summed_effects(X, everyone[rows], steps, groups.sizes[run])
             for place in np.flatnonzero(self.refitted[run]):
                 effects[:, place] = latent - next(refits)[1].latent(X)
+            if not run.start and fit.trainer.stochastic:
+                self._warn_if_noise(X, effects, np.flatnonzero(self.refitted[run])[:_RETRIED])
             yield run, effects
+
+    def _warn_if_noise(self, X: Rows, effects: Tensor, chosen: Array) -> None:
+        """Measure these groups again under another seed, and say if the two hardly agree."""
+        fit, first = self.fit, effects[:, to_tensor(chosen, effects.device, None)]
+        if not len(chosen) or torch.equal(
+            whole := fit.refit(fit.weight, 1).latent(X), self.whole.latent(X)
+        ):
+            return
+        second = torch.stack(
+            [whole - fit.without(self.groups.rows(g), 1).latent(X) for g in chosen], 1
+        )
+        share = float((first - second).square().sum() / (first.square() + second.square()).sum())
+        if share > _NOISY:
+            warnings.warn(
+                f"About {min(share, 1):.0%} of the variance of these effects is noise: another "
+                "seed gives other values. Use larger groups or a steadier model, such as more "
+                "trees, or average over many refits with LocalDatamodel.fit(groups=...).",
+                UnreliableScoresWarning,
+                stacklevel=5,
+            )
 
     def refits(self) -> Iterator[tuple[int, Fit]]:
         """Each group in ``refitted``, with the refit without it."""
@@ -149,6 +179,7 @@ class GroupRemoval:
         """The groups whose step is in doubt at their own rows, where it moves the latent most."""
         fit, groups = self.fit, self.groups
         long: Array = among & (groups.sizes == 1) & (groups.totals(fit.unreliable) > 0)
+        long |= among & moves_penalty(fit, groups.totals(fit.weight))
         if fit.quadratic:
             return long
         length, small = to_numpy(fit.likelihood.step_length(self.shift)), groups.sizes <= _SMALL

@@ -41,7 +41,7 @@ def _changes(fit: Fit, X: Rows, measure: QueryOutput, latent: Tensor, part: slic
 
 def group_influence(removal: GroupRemoval, X: Rows, measure: QueryOutput) -> Array:
     """As ``influence``, with one column for each group."""
-    latent, result = removal.fit.latent(X), _allocate(measure, len(removal.groups), "groups")
+    latent, result = removal.whole.latent(X), _allocate(measure, len(removal.groups), "groups")
     for run, effects in removal.effects(X):
         result[:, run] = to_numpy(measure.change(latent, effects, slice(None)))
     return result[..., 0] if result.shape[2] == 1 else result

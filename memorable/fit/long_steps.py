@@ -6,7 +6,7 @@ from torch import Tensor
 
 from memorable.devices import CPU, Array, move, to_numpy, to_tensor
 from memorable.fit.change import Change
-from memorable.fit.fit import RELIABLE_STEP
+from memorable.fit.fit import RELIABLE_STEP, Fit
 from memorable.rows import Rows
 
 # A group whose rows move their own latents by less than this, in sum, needs no check.
@@ -16,6 +16,18 @@ _SHORT = 0.1
 _THIRD_ORDER = 0.02
 # The error that matters: in a probability, or relative to a mean; and in a latent.
 _IN_MEAN, _IN_LATENT = 0.03, 0.2
+# The relative error of an effect that matters, where a group takes some of the penalty with it.
+_PENALTY_ERROR = 0.02
+
+
+def moves_penalty(fit: Fit, weight: Array | float) -> Array:
+    """Whether removing this much weight takes too much of the penalty along to count as linear."""
+    if not fit.penalty_per_row:
+        return np.zeros(np.shape(weight), dtype=bool)
+    latent = fit.scores.linearization.latent
+    shrinkage = (fit.scores.drift + 0 * latent).norm() / (latent - latent.mean(0)).norm()
+    # The drift of all the weight is the share of the latent that the penalty holds back.
+    return np.asarray(weight * float(shrinkage.nan_to_num(0, 0)) > _PENALTY_ERROR)
 
 
 def untrusted(change: Change, X: Rows, fall: Tensor, method: str) -> Array:
@@ -25,6 +37,8 @@ def untrusted(change: Change, X: Rows, fall: Tensor, method: str) -> Array:
     """
     fit, likelihood = change.fit, change.fit.likelihood
     length = likelihood.step_length(fall)
+    if moves_penalty(fit, abs(change.weight)):
+        return np.ones(len(fall), dtype=bool)
     if fit.trainer.stochastic:  # its loss is not convex, so a further step would prove nothing
         return to_numpy(length > RELIABLE_STEP)
     alone = likelihood.step_length(fit.scores.shift[to_tensor(change.leaving, CPU, None)])

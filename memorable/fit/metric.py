@@ -16,6 +16,7 @@ from memorable.fit.outputs import encode_targets
 from memorable.likelihoods import Likelihood
 from memorable.memory import chunks
 from memorable.rows import Rows
+from memorable.validation import check_sample_weight
 
 METRICS = ("loss", "error")
 
@@ -31,35 +32,44 @@ class Metric:
     """A function of the latents ``(m, C)`` of the held-out rows. It is computed on the CPU."""
 
     #: One of ``METRICS``, or the user's function.
-    choice: str | Callable[[Any, Tensor], Any]
+    choice: str | Callable[..., Any]
     likelihood: Likelihood
     #: ``(m, C)``; only the user's function can do without it.
     target: Any
+    #: ``(m,)``, if the rows are weighted.
+    weight: Tensor | None
 
     @classmethod
-    def of(cls, fit: Fit, X: Rows, y: Any, choice: Any) -> "Metric":
+    def of(cls, fit: Fit, X: Rows, y: Any, choice: Any, weight: Any = None) -> "Metric":
         """The metric at validated queries, with the user's labels or targets."""
         target = None if y is None else to_tensor(encode_targets(fit, y, X.shape[0]), CPU)
-        return cls(choice, fit.likelihood, target)
+        given = None if weight is None else to_tensor(check_sample_weight(weight, X.shape[0]), CPU)
+        return cls(choice, fit.judged_by, target, given)
 
     def __call__(self, latent: Tensor) -> Tensor:
         likelihood, target = self.likelihood, self.target
         if self.choice == "loss":
-            return likelihood.loss(latent, target).mean()
+            return self._shares(latent) @ likelihood.loss(latent, target)
         if not isinstance(self.choice, str):
             return self._ask(self.choice, latent)
         if likelihood.classifies:
-            return torch.sigmoid(-likelihood.margin(latent, target)).mean()
-        return (likelihood.mean(latent) - target).square().mean()  # type: ignore[no-any-return]
+            return self._shares(latent) @ torch.sigmoid(-likelihood.margin(latent, target))
+        errors: Tensor = (likelihood.mean(latent) - target).square().mean(1)
+        return self._shares(latent) @ errors
+
+    def _shares(self, latent: Tensor) -> Tensor:
+        weight = latent.new_ones(len(latent)) if self.weight is None else self.weight
+        return weight / weight.sum()
 
     def gradient(self, latent: Tensor) -> Tensor:
         """``(m, C)``."""
         if self.choice == "loss":
-            return -self.likelihood.residual(latent, self.target) / len(latent)
+            return -self.likelihood.residual(latent, self.target) * self._shares(latent)[:, None]
         with torch.inference_mode(False), torch.enable_grad():
             target = None if self.target is None else self.target.clone()
             latent = latent.clone().requires_grad_()
-            value = Metric(self.choice, self.likelihood, target)(latent)
+            weight = None if self.weight is None else self.weight.clone()
+            value = Metric(self.choice, self.likelihood, target, weight)(latent)
             if not value.requires_grad:
                 raise ValueError(f"The metric has no gradient. {_HOW_TO_WRITE}")
             (gradient,) = torch.autograd.grad(value, latent)
@@ -69,7 +79,7 @@ class Metric:
             raise ValueError(f"The metric's gradient is 0 for every prediction. {_HOW_TO_WRITE}")
         return gradient
 
-    def _ask(self, function: Callable[[Any, Tensor], Any], latent: Tensor) -> Tensor:
+    def _ask(self, function: Callable[..., Any], latent: Tensor) -> Tensor:
         likelihood, y = self.likelihood, self.target
         if likelihood.classifies:
             prediction = likelihood.logits(latent).softmax(-1)
@@ -78,7 +88,8 @@ class Metric:
             prediction = likelihood.mean(latent).squeeze(-1).clone()
             y = None if y is None else y.squeeze(-1).clone()
         try:
-            value = function(y, prediction)
+            weighted = {} if self.weight is None else {"sample_weight": self.weight.clone()}
+            value = function(y, prediction, **weighted)
         except (RuntimeError, TypeError, ValueError) as error:
             raise ValueError(f"The metric failed ({error}). {_HOW_TO_WRITE}") from error
         if not isinstance(value, Tensor) or value.numel() != 1:
@@ -103,7 +114,7 @@ def row_effects(fit: Fit, X: Rows, metric: Metric) -> Array:
 
 def group_effects(removal: GroupRemoval, X: Rows, metric: Metric) -> Array:
     """The metric with each group minus without it ``(G,)``; it is computed anew for each."""
-    latent, result = removal.fit.latent(X).cpu(), np.full(len(removal.groups), np.nan)
+    latent, result = removal.whole.latent(X).cpu(), np.full(len(removal.groups), np.nan)
     whole = float(metric(latent))
     for run, effects in removal.effects(X):
         for group, fall in enumerate(effects.cpu().transpose(0, 1), run.start):

@@ -61,7 +61,7 @@ class QueryOutput:
             target = encode_targets(fit, fit.predict(X, "predict") if y is None else y, X.shape[0])
         else:
             raise ValueError("output='loss' needs the queries' targets y for a regressor.")
-        return cls(name, fit.likelihood, to_tensor(target, fit.device))
+        return cls(name, fit.judged_by, to_tensor(target, fit.device))
 
     def __call__(self, latent: Tensor, queries: slice = slice(None)) -> Tensor:
         """``(..., m, C)`` latents as ``(..., m, C)`` latents or ``(..., m, 1)`` other outputs."""

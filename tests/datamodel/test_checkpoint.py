@@ -12,9 +12,11 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from memorable import MemorableRidge, UnreliableScoresWarning
 from memorable.datamodel.storage.fingerprint import fingerprint
@@ -206,3 +208,24 @@ def test_keys_ignore_storage_and_parameters_that_a_library_adds(monkeypatch):
 
     monkeypatch.setattr(Ridge, "__init__", later_release)
     assert fingerprint(Ridge(2.0)) == before != fingerprint(Ridge(2.0, novelty="on"))
+
+
+def test_a_frozen_step_that_was_fitted_again_starts_a_new_run(tmp_path):
+    data = regression()
+    for factor in (1, 30):
+        step = FrozenEstimator(StandardScaler().fit(factor * data["X"]))
+        model, settings = make_pipeline(step, Ridge()), {"n_subsets": 8, "n_validation": 4}
+        found = [fitted(model, data, checkpoint=each, **settings) for each in (tmp_path, None)]
+        assert_allclose(*(each.validation_retrained_ for each in found))
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_column_that_became_a_category_starts_a_new_run(tmp_path):
+    data = regression()
+    X = pd.DataFrame(data["X"]).rename(columns=str).assign(kind=np.arange(len(data["y"])) * 7 % 5)
+    model = HistGradientBoostingRegressor(max_iter=5, min_samples_leaf=3)
+    for frame in (X, X.astype({"kind": "category"})):
+        given = {"X": frame, "y": data["y"] + 9 * (X.kind == 2), "X_query": frame[:5]}
+        settings = {"n_subsets": 4, "n_validation": 4}
+        found = [fitted(model, given, checkpoint=each, **settings) for each in (tmp_path, None)]
+        assert_allclose(*(each.validation_retrained_ for each in found))

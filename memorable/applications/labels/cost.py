@@ -10,9 +10,10 @@ from scipy import sparse
 from sklearn.base import clone, is_classifier
 
 from memorable.estimators.foreign.objectives import is_linear, is_ridge
-from memorable.estimators.pipelines import take_apart, transform
-from memorable.estimators.unwrap import is_fitted
+from memorable.estimators.pipelines import is_fitted, take_apart, transform
 from memorable.families.linear.forms import products
+from memorable.families.net.randomness import undisturbed
+from memorable.rows import own_copy
 
 # Five folds take about as long as this many of the formula's products, for each stored value of X
 # and each output. On fifteen problems, the formula was over 1.5 times as slow only past this.
@@ -21,6 +22,7 @@ _FOLDS = 6000
 _ALWAYS = 1e9
 
 
+@undisturbed()
 def folds_are_cheaper(estimator: Any, X: Any, y: Any) -> bool:
     """As they are for wide sparse rows, and for many classes with many features."""
     steps, model = take_apart(estimator)
@@ -29,6 +31,7 @@ def folds_are_cheaper(estimator: Any, X: Any, y: Any) -> bool:
     if is_fitted(estimator):
         X = transform(steps, X)
     else:
+        X = own_copy(X) if steps else X
         for step in steps:
             X = clone(step).fit_transform(X, y)
     if len(shape := np.shape(X)) != 2 or (is_ridge(model) and not sparse.issparse(X)):

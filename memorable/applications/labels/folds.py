@@ -1,14 +1,21 @@
 """Judging rows for a model with no formula: by refits over folds, or by given probabilities."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
 from sklearn.base import is_classifier, is_regressor
 from sklearn.frozen import FrozenEstimator
-from sklearn.model_selection import KFold, StratifiedKFold, check_cv
+from sklearn.model_selection import (
+    FixedThresholdClassifier,
+    KFold,
+    StratifiedKFold,
+    TunedThresholdClassifierCV,
+    check_cv,
+)
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, check_array, column_or_1d, get_tags, indexable
 from sklearn.utils.multiclass import check_classification_targets
@@ -19,14 +26,21 @@ from memorable.applications.labels.judgement import Judgement
 from memorable.applications.labels.targets import judge_targets, spread, standard_errors
 from memorable.devices import Array
 from memorable.estimators.base import scoring_on_demand
-from memorable.estimators.clones import fit_clone
-from memorable.estimators.pipelines import inside, is_search, take_apart
+from memorable.estimators.foreign.losses import loss_of
+from memorable.estimators.foreign.readout import ask
+from memorable.estimators.pipelines import inside, is_fitted, is_search, take_apart
+from memorable.estimators.refit import Params, as_trained, check_starts_afresh, refit
+from memorable.estimators.unwrap import Subject
 from memorable.exceptions import UnreliableScoresWarning, name_rows
-from memorable.likelihoods import Gaussian, Likelihood, Poisson, Tweedie
+from memorable.families.net.randomness import undisturbed
+from memorable.fit import Fit
+from memorable.fit.baseline import Match, baseline, compare, warn_of_other_training
+from memorable.likelihoods import Gaussian, Likelihood
 from memorable.rows import row_index
 from memorable.validation import (
     check_no_missing_targets,
     check_number,
+    check_sample_weight,
     check_targets,
     encode_labels,
 )
@@ -35,13 +49,15 @@ from memorable.validation import (
 _SUM_TOLERANCE = 0.05
 # A predicted count or cost is taken to be at least this share of the mean target.
 _LEAST_MEAN = 1e-3
+# The rows at which a fitted model is compared with its refits.
+_COMPARED_ROWS = 300
 
 #: For each fold: a clone fitted on the others, and the fold's positions and rows.
 Refits: TypeAlias = Iterator[tuple[Any, Array, Any]]
 
 
 def judge_by_folds(
-    estimator: Any, X: Any, y: Any, cv: Any, weight: Array | None = None
+    estimator: Any, X: Any, y: Any, cv: Any, weight: Any, params: Params
 ) -> tuple[Array, Judgement]:
     """The labels or targets, and their scores under clones that did not see them."""
     model = take_apart(estimator)[1]
@@ -51,22 +67,50 @@ def judge_by_folds(
     if X is None or y is None:
         raise ValueError("This model is judged by refitting it over folds, so pass X and y.")
     given = check_targets(y) if is_regressor(model) else _check_labels(y)
-    refits = _refits(_to_retrain(estimator), X, given, weight, cv)
-    weight = np.ones(len(given)) if weight is None else weight
+    X, given = indexable(X, given)
+    weight = None if weight is None else check_sample_weight(weight, len(given))
+    refits = _refits(_to_retrain(estimator), X, given, weight, params, cv)
+    return _judge(refits, given, np.ones(len(given)) if weight is None else weight, model)
+
+
+def judge_fit_by_folds(subject: Subject, cv: Any) -> tuple[Array, Judgement]:
+    """The same for a model that knows its rows, with any steps before it held fixed."""
+    fit, model = baseline(subject.fit), subject.model
+    folds = _folds(cv, np.zeros(len(fit.weight)), fit.data.y, fit.likelihood.classifies)
+    refits = (
+        (_Refit(fit.without(np.setdiff1d(subject.present, train))), test, fit.rows[test])
+        for train, test in folds
+    )
+    return _judge(refits, fit.data.y, fit.weight, getattr(model, "estimator", model))
+
+
+class _Refit:
+    """A fit, with the methods that a clone would have."""
+
+    def __init__(self, fit: Fit) -> None:
+        self.classes_, self.get_params = fit.data.classes, dict
+        self.seen = None if fit.data.codes is None else np.unique(fit.data.y[fit.weight > 0])
+        for name in fit.methods:
+            setattr(self, name, partial(fit.predict, method=name))
+
+
+def _judge(refits: Refits, given: Array, weight: Array, model: Any) -> tuple[Array, Judgement]:
     if is_regressor(model):
         return _targets(refits, given, weight, _likelihood(model))
     classes, codes = np.unique(given, return_inverse=True)
     logits, unseen = np.empty((len(codes), len(classes))), np.zeros(len(codes), bool)
     for fitted, rows, X_rows in refits:
-        seen, found = encode_labels(fitted.classes_, classes), _logits(fitted, X_rows)
+        known, found = np.asarray(fitted.classes_), _logits(fitted, X_rows)
+        shared = np.isin(known, classes)  # a network may have more outputs than y has classes
         logits[rows] = found.min()
-        logits[np.ix_(rows, seen)], unseen[rows] = found, ~np.isin(codes[rows], seen)
+        logits[np.ix_(rows, encode_labels(known[shared], classes))] = found[:, shared]
+        unseen[rows] = ~np.isin(given[rows], getattr(fitted, "seen", known))
     if unseen.any():
         logits[unseen] = np.nan
         warnings.warn(
             f"No row in the other folds has the label of {name_rows(unseen)}, so the score is NaN.",
             UnreliableScoresWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     return given, judge_labels(logits, codes, classes, weight > 0)
 
@@ -77,7 +121,7 @@ def _targets(
     target = given.reshape(len(given), -1)
     predicted = np.empty(target.shape)
     for fitted, rows, X_rows in refits:
-        predicted[rows] = _finite(fitted.predict(X_rows)).reshape(len(rows), -1)
+        predicted[rows] = _finite(ask(fitted, "predict", X_rows)).reshape(len(rows), -1)
     latent = predicted
     if not likelihood.quadratic:
         latent = np.log(np.maximum(predicted, _LEAST_MEAN * target.mean(0)))
@@ -89,14 +133,7 @@ def _targets(
 
 def _likelihood(regressor: Any) -> Likelihood:
     """The noise that its loss stands for: that of counts and costs grows with their size."""
-    params = regressor.get_params()
-    for name in ("loss", "criterion", "objective"):  # XGBoost's are like "count:poisson"
-        loss = str(params.get(name)).rpartition(":")[2]
-        if loss == "poisson":
-            return Poisson()
-        if loss in ("gamma", "tweedie"):
-            return Tweedie(2.0 if loss == "gamma" else params.get("tweedie_variance_power") or 1.5)
-    return Gaussian()
+    return getattr(loss_of(regressor), "inner", Gaussian())
 
 
 def judge_probabilities(probabilities: Any, y: Any, classes: Any) -> tuple[Array, Judgement]:
@@ -154,6 +191,8 @@ def _to_retrain(estimator: Any) -> Any:
         (name, last), params = estimator.steps[-1], estimator.get_params(deep=False)
         steps = [*estimator.steps[:-1], (name, _to_retrain(last))]
         return type(estimator)(**params | {"steps": steps})
+    if isinstance(estimator, TunedThresholdClassifierCV | FixedThresholdClassifier):
+        return _to_retrain(getattr(estimator, "estimator_", estimator.estimator))  # it only decides
     unsettled = is_search(estimator) and not hasattr(estimator, "best_estimator_")
     if not unsettled and inside(estimator) is not None:
         return _to_retrain(inside(estimator))
@@ -166,35 +205,76 @@ def _to_retrain(estimator: Any) -> Any:
     return estimator
 
 
-def _refits(estimator: Any, X: Any, y: Array, weight: Array | None, cv: Any) -> Refits:
-    X, y = indexable(X, y)
+def _folds(cv: Any, X: Any, y: Array, classifies: bool) -> Iterable[tuple[Array, Array]]:
+    cv = 5 if cv is None else cv
     if isinstance(cv, Integral):
         check_number("cv", cv, at_least=2, at_most=len(y), integer=True)
-        splitter = StratifiedKFold if is_classifier(estimator) else KFold
-        cv = splitter(int(cv), shuffle=True, random_state=0)
-    folds = list(check_cv(cv, y, classifier=is_classifier(estimator)).split(X, y))
+        cv = (StratifiedKFold if classifies else KFold)(int(cv), shuffle=True, random_state=0)
+    with undisturbed():
+        folds = list(check_cv(cv, y, classifier=classifies).split(X, y))
     held_out = np.sort(np.concatenate([test for _, test in folds]))
     if not np.array_equal(held_out, np.arange(len(y))) or any(np.isin(*f).any() for f in folds):
         raise ValueError("cv must hold out every row exactly once, as KFold does.")
-    for train, test in tqdm(folds, desc="Refitting", unit="fold", delay=2, leave=False):
-        train = train if weight is None else train[weight[train] > 0]
-        own = None if weight is None or (weight[train] == 1).all() else weight[train]
-        columns = _safe_indexing(X, train, axis=1) if get_tags(estimator).input_tags.pairwise else X
-        rows = _safe_indexing(columns, train)
+    bar: Iterable[tuple[Array, Array]] = tqdm(folds, "Refitting", unit="fold", delay=2, leave=False)
+    return bar
+
+
+def _refits(
+    estimator: Any, X: Any, y: Array, weight: Array | None, params: Params, cv: Any
+) -> Refits:
+    (template, params), pairwise = (
+        as_trained(estimator, params),
+        get_tags(estimator).input_tags.pairwise,
+    )
+    present = np.arange(len(y)) if weight is None else np.flatnonzero(weight)
+    weight = None if weight is None or (weight[present] == 1).all() else weight
+    checked = is_fitted(estimator) and not pairwise
+    if checked:
+        check_starts_afresh(template)
+    sample, outputs = _safe_indexing(X, slice(None, None, max(1, len(y) // _COMPARED_ROWS))), []
+
+    def trained(rows: Array, seed: int | None = None) -> Any:
         with scoring_on_demand():
-            model = fit_clone(estimator, rows, y[train], own, 0, keep_seeds=True)
-        yield model, test, _safe_indexing(columns, test)
+            return refit(
+                template, X, y, weight, seed or 0, rows=rows, params=params, keep_seeds=not seed
+            )
+
+    for train, test in _folds(cv, X, y, is_classifier(estimator)):
+        model = trained(train := np.intersect1d(train, present))
+        outputs += [_outputs(model, sample)] if checked else []
+        yield model, test, _safe_indexing(_safe_indexing(X, train, axis=1) if pairwise else X, test)
+    if not (checked and _stands_apart(given := _outputs(estimator, sample), np.array(outputs))):
+        return
+    if compare(given, lambda seed: _outputs(trained(present, seed), sample)) is Match.OFF:
+        warn_of_other_training()
+
+
+def _stands_apart(given: Array, folds: Array) -> bool:
+    """Whether a model is further from its folds than they are from their mean.
+
+    If it is not, no refit on all the rows is needed to show that they repeat its training.
+    """
+    if given.shape != folds.shape[1:]:
+        return False
+    return bool(np.linalg.norm(given - folds.mean(0)) ** 2 > np.var(folds, axis=0).sum())
+
+
+def _outputs(model: Any, X: Any) -> Array:
+    if not is_classifier(model):
+        return _finite(ask(model, "predict", X))
+    logits = _logits(model, X)
+    return np.asarray(logits - logits.mean(1, keepdims=True))
 
 
 def _logits(model: Any, X: Any) -> Array:
     """A value for each of the model's classes, higher for a likelier one, on any scale."""
     if hasattr(model, "predict_proba"):
-        return as_logits(_finite(model.predict_proba(X)))
+        return as_logits(_finite(ask(model, "predict_proba", X)))
     by_pairs = any(isinstance(v, str) and v == "ovo" for v in model.get_params().values())
     if hasattr(model, "decision_function") and not (by_pairs and len(model.classes_) > 2):
-        values = _finite(model.decision_function(X))
+        values = _finite(ask(model, "decision_function", X))
         return np.c_[-values, values] / 2 if values.ndim == 1 else values
-    return as_logits(np.ravel(model.predict(X))[:, None] == model.classes_)
+    return as_logits(np.ravel(ask(model, "predict", X))[:, None] == model.classes_)
 
 
 def _finite(predictions: Any) -> Array:

@@ -10,18 +10,20 @@ from memorable.datamodel.running.cloned import ClonedLearner
 from memorable.datamodel.running.learners import FrozenLearner, Learner, Task, can_freeze
 from memorable.estimators.foreign import kinds
 from memorable.estimators.foreign.wrapped import TREES
-from memorable.estimators.pipelines import is_sampler, take_apart
+from memorable.estimators.pipelines import is_sampler, params_of_last_step, take_apart
+from memorable.estimators.refit import Params
 from memorable.estimators.unwrap import has_loo_formula, unwrap
 from memorable.fit import NotStackableError
 
 
-def can_guide(estimator: Any) -> bool:
+def can_guide(estimator: Any, params: Params | None = None) -> bool:
     """Whether a formula is known for the model at the end, and every row reaches it."""
     try:
         steps, model = take_apart(estimator)
     except ValueError:  # a search without refit
         return False
-    known = has_loo_formula(model) or kinds.kind_of(model) is TREES
+    own = params_of_last_step(estimator, params or {})
+    known = has_loo_formula(model, own) or kinds.kind_of(model, own) is TREES
     return can_freeze(estimator) or (known and not any(map(is_sampler, steps)))
 
 
@@ -36,7 +38,7 @@ def choose_learner(task: Task, device: torch.device, *, freeze: bool, joblib: bo
     if freeze and can_freeze(task.fitted):
         return FrozenLearner(task, unwrap(task.fitted), device)
     cloned = ClonedLearner(task)
-    if not (freeze and can_guide(task.fitted)):
+    if not (freeze and can_guide(task.fitted, task.problem.params)):
         return cloned
     # A guide only saves subsets. If a formula is rough or cannot be had, retraining still tells.
     with suppress(ValueError, MemoryError), warnings.catch_warnings(action="ignore"):

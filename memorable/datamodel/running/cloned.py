@@ -9,11 +9,12 @@ from sklearn.base import clone, is_classifier
 from memorable.datamodel.running.learners import Learner, Task
 from memorable.devices import CPU, Array, to_tensor
 from memorable.estimators.base import scoring_on_demand
-from memorable.estimators.clones import fit_clone
 from memorable.estimators.foreign.cloned import CloneFit, CloneTrainer, Table
-from memorable.estimators.foreign.readout import Readout
+from memorable.estimators.foreign.losses import loss_of
+from memorable.estimators.foreign.readout import Readout, ask
 from memorable.estimators.foreign.trees import TreeTrainer
 from memorable.estimators.foreign.wrapped import read_rows
+from memorable.estimators.refit import refit
 from memorable.estimators.unwrap import Subject
 from memorable.fit import Fit, StackPlan
 from memorable.fit.influence import Centre
@@ -40,10 +41,12 @@ class ClonedLearner(Learner):
             classes = np.asarray(fitted.classes_)
             self.codes = encode_labels(problem.y, classes)
             likelihood = link = categorical(len(classes))
-            labels = [fitted.predict(X) if y is None else y for X, y in blocks]
+            labels = [ask(fitted, "predict", X) if y is None else y for X, y in blocks]
             target = np.concatenate([link.encode(encode_labels(y, classes)) for y in labels])
         else:
             self.codes, likelihood, target = None, Gaussian(), np.zeros_like(latent)
+            if task.output == "loss":
+                likelihood = loss_of(fitted)
             if task.targets == "loss":
                 values = [np.asarray(y, float).reshape(len(y), -1) for _, y in blocks]
                 target = np.concatenate(values)
@@ -100,9 +103,9 @@ class ClonedLearner(Learner):
         return np.flatnonzero(kept | (self.weight == 0))
 
     def _train(self, rows: Array, seed: int) -> Any:
-        weight = None if self.problem.sample_weight is None else self.weight[rows]
+        data = self.problem.X, self.problem.y, self.problem.sample_weight
         with scoring_on_demand():
-            return fit_clone(self.template, *self.problem.rows(rows), weight, seed)
+            return refit(self.template, *data, seed, rows=rows, params=self.problem.params)
 
     def _read(self, model: Any) -> Array:
         if self.score is not None:

@@ -24,6 +24,7 @@ from memorable.datamodel.weights.tally import Columns
 from memorable.devices import Array
 from memorable.fit import Fit
 from memorable.fit.effects import DAMPINGS, USUAL
+from memorable.validation import bar_options
 
 # So many models try every damping. The rest take the one that should be best at ``_CHECKS[0]``.
 _TRIAL = 8
@@ -152,7 +153,7 @@ class Feeder:
             desc="Retraining and linearising",
             unit="fit",
             delay=2,
-            disable=not self.verbose,
+            **bar_options(self.verbose),
         )
         with bar:
             try:

@@ -24,6 +24,7 @@ from memorable.datamodel.weights.guided import Equations, Guide
 from memorable.datamodel.weights.tally import Columns, Estimate, Record, Sums
 from memorable.devices import Array
 from memorable.exceptions import UnreliableScoresWarning, name_rows
+from memorable.validation import bar_options
 
 # Redrawing is reported once it happens to this share of the subsets.
 _MATTERING_REDRAWS = 0.01
@@ -42,6 +43,8 @@ class Progress:
     tally: Record | Sums
     held: holdout.Holdout
     fed: Fed = Fed()  # noqa: RUF009
+    #: ``run_detail``, if it was recorded.
+    detail: str | None = None
 
     @classmethod
     def begin(
@@ -56,10 +59,11 @@ class Progress:
         )
         return cls(key, seed, 0, 0, kind(columns, n, settings.paired), held)
 
-    def check_same(self, key: str, seed: int, settings: Settings) -> None:
+    def check_same(self, key: str, detail: str, seed: int, settings: Settings) -> None:
         """Require that a warm start is the same experiment."""
         same_tally = isinstance(self.tally, Sums) == (settings.weight_estimator == "difference")
-        if key != self.key or seed != self.seed or not same_tally:
+        same_run = (key, seed) == (self.key, self.seed) and self.detail in (None, detail)
+        if not (same_run and same_tally):
             raise ValueError(
                 "warm_start=True adds subsets to the last fit, but the data or a parameter that "
                 "shapes the subsets has changed since. Set warm_start=False to start again."
@@ -92,7 +96,7 @@ def retrain(
     fed = done.fed
     if settings.averaged:
         fed = feeder.feed(fed, settings.n_draws, settings.n_prior_fits)
-    bar = tqdm(total=total, desc="Retraining", unit="fit", delay=2, disable=not verbose)
+    bar = tqdm(total=total, desc="Retraining", unit="fit", delay=2, **bar_options(verbose))
     with bar:
         runner = Runner(engine, n_draws + n_pairs, bar, folder, learner.full_outputs)
         runner.n_fits, runner.cause = feeder.n_fits, feeder.cause
@@ -107,7 +111,7 @@ def retrain(
         raise ValueError(runner.failures())
     held = holdout.Holdout(np.concatenate(pairs), np.concatenate(summaries), held_out.n_repeats)
     counts = settings.n_draws, settings.n_held_pairs
-    return Progress(done.key, done.seed, *counts, tally, held, fed), runner
+    return Progress(done.key, done.seed, *counts, tally, held, fed, done.detail), runner
 
 
 def _mean_output(outputs: Array) -> Array:

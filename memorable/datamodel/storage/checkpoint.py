@@ -4,6 +4,7 @@ A run has a folder of its own, named by its key and seed. Each file in it is a N
 ``STREAM-START-STOP.npz`` that stands alone, with no pickles in it: ``version``, ``label`` (its
 own folder and name), ``probe`` (a few outputs of the full model) and ``values`` (one entry per
 draw), or the sums of ``snapshots.py`` in their place. The archive's checksums reveal damage.
+An empty file ``made-from.DETAIL`` tells apart runs that have the same key.
 """
 
 import errno
@@ -32,10 +33,18 @@ _PROBED_OUTPUTS = 64
 _DRIFT, _ROUNDING = 1e-3, 1e-13
 
 
-def prepare_folder(folder: Path) -> Path | None:
-    """Make the folder. If the disk is full, warn, and give ``None`` unless it exists."""
+def prepare_folder(folder: Path, detail: str) -> Path | None:
+    """Make the folder, or one beside it if that holds a run with another ``detail``.
+
+    If the disk is full, warn, and give ``None`` unless it exists.
+    """
+    if any(
+        mark.suffix != f".{detail}" for mark in folder.parent.glob(f"{folder.name}/made-from.*")
+    ):
+        folder = folder.with_name(f"{folder.name}-{detail}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"made-from.{detail}").touch()
         trial = folder / f"{uuid.uuid4().hex}.partial"
         trial.touch()
         trial.unlink()

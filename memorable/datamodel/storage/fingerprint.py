@@ -39,6 +39,25 @@ def fingerprint(*values: Any) -> str:
     return digest.hexdigest()[:20]
 
 
+def types_of(X: Any) -> list[Any]:
+    """The types that a model may treat differently: a table's, with the order of any categories."""
+    if not (hasattr(X, "columns") and hasattr(X, "dtypes")):
+        return [str(X.dtype)] if hasattr(X, "dtype") else []
+    return [[str(each), getattr(each, "categories", None)] for each in X.dtypes]
+
+
+def learned(value: Any) -> Any:
+    """The fitted attributes of an estimator and of those inside it, which a key leaves out."""
+    if isinstance(value, list | tuple):
+        return [learned(each) for each in value]
+    if hasattr(value, "node_count"):  # a tree of scikit-learn's
+        return [value.threshold, value.value]
+    if isinstance(value, type) or not hasattr(value, "get_params"):
+        return value
+    state = vars(value)
+    return {name: learned(state[name]) for name in state if name.endswith("_") or name == "steps"}
+
+
 def _spell(value: Any, parents: tuple[int, ...], depth: int = 0) -> Iterator[str | bytes]:
     if value is None or isinstance(value, bool | np.bool_):
         yield str(value)

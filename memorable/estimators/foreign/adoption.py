@@ -1,11 +1,13 @@
 """What each kind of foreign model answers, and the result of adopting one."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 from memorable.devices import Array
 from memorable.estimators.base import MemorableModel
+from memorable.estimators.refit import Params
 from memorable.fit import Fit
 
 #: The models that have every score, for messages.
@@ -13,6 +15,16 @@ WITH_SCORES = (
     "this package's estimators, scikit-learn's linear models and GLMs with an L2 penalty or none, "
     "and skorch nets"
 )
+
+
+def unknown_setting(model: Any, known: Collection[str]) -> str | None:
+    """The first parameter that is not ``known`` to a reader, and is away from its default."""
+    defaults = inspect.signature(type(model)).parameters
+    for name, value in model.get_params(deep=False).items():
+        default = defaults[name].default if name in defaults else None
+        if name not in known and not (value is default or repr(value) == repr(default)):
+            return f"{name}={value!r}"
+    return None
 
 
 def describe(model: Any, obstacle: str | None) -> str:
@@ -39,8 +51,8 @@ class Adoption:
     mismatch: Callable[[], str | None] = lambda: None
     #: What to warn of, once the rows are accepted.
     caution: Warning | None = None
-    #: How far a linear model's latents are from its optimum's, over their spread.
-    gap: float = 0.0
+    #: Whether it is so near what these rows give that no others need be looked for.
+    settled: Callable[[], bool] = lambda: False
 
 
 @dataclass(frozen=True)
@@ -51,8 +63,8 @@ class Kind:
     holds: Callable[[Any], bool]
     #: The setting that leaves such a model with no formula, if it has one.
     obstacle: Callable[[Any], str | None]
-    #: From a fitted model, its rows, its targets, and any sample weights.
-    adopt: Callable[[Any, Any, Any, Array | None], Adoption]
+    #: From a fitted model, its rows, its targets, any sample weights, and the other arguments.
+    adopt: Callable[[Any, Any, Any, Array | None, Params], Adoption]
     #: Whether the formula gives leverage and leave-one-out predictions, and not just influence.
     has_scores: bool
     #: Whether the adopted fit's refits are the models that clones of this fitted one would be.

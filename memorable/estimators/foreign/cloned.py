@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,11 +13,13 @@ from torch import Tensor
 
 from memorable.codec import stored
 from memorable.devices import CPU, Array, to_numpy, to_tensor
-from memorable.estimators.clones import check_starts_afresh, fit_clone
 from memorable.estimators.foreign.adoption import WITH_SCORES, no_formula
-from memorable.estimators.foreign.readout import Readout
+from memorable.estimators.foreign.losses import loss_of
+from memorable.estimators.foreign.readout import Readout, ask
+from memorable.estimators.refit import Params, check_starts_afresh, refit
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.fit import CRITERIA, Fit, Linearization, Trainer
+from memorable.likelihoods import Likelihood
 from memorable.posterior.formulas import trace
 from memorable.rows import count_rows
 from memorable.validation import check_option
@@ -72,14 +74,24 @@ class CloneTrainer(Trainer):
     description: str
     #: One rule that reads every fit. By default each fit chooses its own.
     readout: Readout | None = None
+    #: The other arguments of ``fit``.
+    params: Params | None = None
 
-    stochastic = True
+    stochastic = adopts = True
 
     def train(self, weight: Array, seed: int | None = None, near: Any = None) -> "CloneFit":
         check_starts_afresh(self.template)
         rows = np.flatnonzero(weight)
-        given = None if (weight[rows] == 1).all() else weight[rows]
-        model = fit_clone(self.template, self.data.X[rows].values, self.data.y[rows], given, seed)
+        given = None if (weight[rows] == 1).all() else weight
+        model = refit(
+            self.template,
+            self.data.X.values,
+            self.data.y,
+            given,
+            seed,
+            rows=rows,
+            params=self.params,
+        )
         return self.fit_of(model, weight, rows)
 
     def fit_of(self, model: Any, weight: Array, rows: Array) -> "CloneFit":
@@ -105,6 +117,13 @@ class CloneFit(Fit):
         return self.trainer.readout or Readout.of(self.model, [self.data.X.values])
 
     @property
+    def judged_by(self) -> Likelihood:
+        return self.likelihood if self.likelihood.classifies else loss_of(self.trainer.template)
+
+    def refit(self, weight: Array, seed: int | None = None) -> Fit:
+        return replace(self.trainer, readout=self.readout).train(weight, seed, self)
+
+    @property
     def methods(self) -> tuple[str, ...]:
         return tuple(
             each for each in super().methods if each == "latent" or hasattr(self.model, each)
@@ -123,7 +142,7 @@ class CloneFit(Fit):
     def predict(self, X: Any, method: str) -> Array:
         if method == "latent":
             return super().predict(X, method)
-        return np.asarray(getattr(self.model, method)(X.values))
+        return ask(self.model, method, X.values)
 
     def linearize(self) -> Linearization:
         raise no_formula(self.trainer.description, scores=True)

@@ -1,5 +1,6 @@
 """Which foreign models have a formula, and adopting one together with the steps in front of it."""
 
+import re
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -12,29 +13,51 @@ from memorable.devices import Array
 from memorable.estimators.base import MemorableModel
 from memorable.estimators.foreign import wrapped
 from memorable.estimators.foreign.adoption import Adoption, Kind
-from memorable.estimators.foreign.linear import CONVERGED, LINEAR
+from memorable.estimators.foreign.linear import LINEAR
 from memorable.estimators.foreign.readout import Readout
 from memorable.estimators.foreign.skorch_nets import SKORCH
 from memorable.estimators.pipelines import is_sampler, transform
+from memorable.estimators.refit import Params, cut
 from memorable.exceptions import UnreliableScoresWarning
-from memorable.rows import count_rows
+from memorable.families.net.randomness import undisturbed
+from memorable.rows import count_rows, own_copy
 from memorable.validation import check_sample_weight, encode_labels
 
 _KINDS = (LINEAR, SKORCH, wrapped.TREES)
 
 
-def kind_of(model: Any) -> Kind | None:
+# The arguments of fit that a formula can leave aside: they only watch, stop or name columns.
+_HARMLESS = re.compile(r"eval_\w+|\w+_eval_set|verbose|feature_name|categorical_feature|callbacks")
+# LightGBM's callbacks that change no tree.
+_WATCHERS = ("_EarlyStoppingCallback", "_LogEvaluationCallback", "_RecordEvaluationCallback")
+
+
+def kind_of(model: Any, params: Params | None = None) -> Kind | None:
     """How a model's formula is read, if it has one. It need not be fitted."""
-    return next((each for each in _KINDS if each.holds(model) and not each.obstacle(model)), None)
+    known = next((each for each in _KINDS if each.holds(model)), None)
+    return None if obstacle(model, params) else known
 
 
-def obstacle(model: Any) -> str | None:
-    """The setting that keeps a model of a known class from having a formula."""
+def obstacle(model: Any, params: Params | None = None) -> str | None:
+    """The setting, or argument of ``fit``, that leaves a model of a known class with no formula."""
+    for name, value in (params or {}).items():
+        watches = name != "callbacks" or all(type(x).__name__ in _WATCHERS for x in value or ())
+        if value is not None and not (_HARMLESS.fullmatch(name) and watches):
+            return name
     return next((each.obstacle(model) for each in _KINDS if each.holds(model)), None)
 
 
+@undisturbed()
 def adopt(
-    fitted: Any, steps: list[Any], X: Any, y: Any, weight: Any, kept: Array | None, *, sure: bool
+    fitted: Any,
+    steps: list[Any],
+    X: Any,
+    y: Any,
+    weight: Any,
+    params: Params,
+    kept: Array | None,
+    *,
+    sure: bool,
 ) -> MemorableModel:
     """Our estimator for a fitted model and the rows that its steps were fitted on.
 
@@ -42,32 +65,37 @@ def adopt(
     those that were fitted, and otherwise they are checked.
     """
     X, y = indexable(X, y)
-    weight = None if weight is None else check_sample_weight(weight, count_rows(X))
+    n_rows = count_rows(X)
+    weight = None if weight is None else check_sample_weight(weight, n_rows)
     if kept is not None:
         X, y = _safe_indexing(X, kept), _safe_indexing(y, kept)
         weight = None if weight is None else weight[kept]
-    kind, name = kind_of(fitted), type(fitted).__name__
+        params = {key: cut(value, kept, n_rows) for key, value in params.items()}
+    kind, name = kind_of(fitted, params), type(fitted).__name__
 
     def attempt(rows: Any) -> tuple[Adoption, str | None]:
         _check_columns_and_classes(fitted, rows, y)
         if kind is None:
-            return wrapped.adopt(fitted, rows, y, weight, obstacle(fitted)), None
-        adoption = kind.adopt(fitted, rows, y, weight)
+            return wrapped.adopt(fitted, rows, y, weight, params, obstacle(fitted, params)), None
+        adoption = kind.adopt(fitted, rows, y, weight, params)
         # Checking a linear model may cost a refit, so do it only if there is a reason for doubt.
-        known = sure and kind is LINEAR and not (steps and adoption.gap > CONVERGED)
+        known = sure and kind is LINEAR and (not steps or adoption.settled())
         return adoption, None if known else adoption.mismatch()
 
     plain = transform(steps, X)
     (adoption, mismatch), crossed = attempt(plain), None
-    if mismatch and (crossed := _cross_fitted(fitted, steps, X, y, plain)) is not None:
+    doubtful = mismatch or not adoption.settled() or kind is None
+    if doubtful and (crossed := _cross_fitted(fitted, steps, X, y, plain)) is not None:
         adoption, mismatch = attempt(crossed)
     if mismatch is None:
         return _accepted(adoption)
     if crossed is None and not sure:
         raise ValueError(
             f"These are not the rows that the {name} was fitted on: {mismatch}. Pass its training "
-            "rows in their order, and any sample weights to from_fitted, and do not change its "
-            "parameters after fit. Or pass an unfitted estimator to a job."
+            "rows in their order, and do not change its parameters after fit. Give from_fitted "
+            "any sample weights, and in params what else fit was told, such as an init_score or "
+            "base_margin. A model from load_model needs its settings again. Or pass an unfitted "
+            "estimator to a job."
         )
     caution = UnreliableScoresWarning(
         f"The rows that the {name} saw could not be made again: {mismatch}. So its effects are "
@@ -81,7 +109,7 @@ def _cross_fitted(fitted: Any, steps: list[Any], X: Any, y: Any, plain: Any) -> 
     """The rows that steps give out while they fit, if those are not the ``plain`` transform."""
     if not steps or any(map(is_sampler, steps)):
         return None
-    clones, seen = [clone(step) for step in steps], X
+    clones, seen = [clone(step) for step in steps], own_copy(X)
     for step in clones:
         seen = step.fit_transform(seen, y)
     readout = Readout.of(fitted, [plain])

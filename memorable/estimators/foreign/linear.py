@@ -13,19 +13,19 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 from memorable.devices import Array, to_numpy, to_tensor
-from memorable.estimators.clones import fit_clone
 from memorable.estimators.foreign import objectives
 from memorable.estimators.foreign.adoption import Adoption, Kind
 from memorable.estimators.foreign.linear_trainer import AveragedLoss, PenalisedIntercept
 from memorable.estimators.linear import LinearModel
+from memorable.estimators.refit import Params, refit
 from memorable.families.linear.trainer import LinearFit, LinearTrainer
 from memorable.fit import Fit
 from memorable.rows import Matrix, count_rows
 
 # A model has stopped short if its latents miss the optimum's by this share of their spread.
 _STOPPED_SHORT = 0.05
-#: Within this share it counts as being at the optimum.
-CONVERGED = 0.01
+# Within this share it counts as being at the optimum.
+_CONVERGED = 0.01
 # Rows are the fitted ones if the model's objective exceeds the optimum's by no more than this share
 # of what the loss of a typical row would add, plus this many times the excess of a fresh fit.
 _SHARE_OF_A_ROW, _TIMES_A_REFIT = 1e-3, 10
@@ -68,7 +68,9 @@ class Solved:
                 f"coefficients of shape {coef.shape}, and it has {given.shape}."
             )
         given = np.array(given, dtype=float).reshape(coef.shape)
-        return replace(self.optimum, coef=given, intercept=intercept + fitted.intercept_)
+        return replace(
+            self.optimum, coef=given, intercept=intercept + fitted.intercept_, given=True
+        )
 
     def excess(self, fit: LinearFit) -> float:
         """How far a fit's objective is above the optimum's, beyond rounding."""
@@ -102,7 +104,7 @@ def _slope(fit: LinearFit) -> float:
     return float(np.abs(pull.T - fit.trainer.delta * fit.coef).max() / fit.weight.sum())
 
 
-def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
+def adopt(fitted: Any, X: Any, y: Any, weight: Array | None, params: Params) -> Adoption:
     """Our estimator for the same objective, with the user's coefficients."""
     solved = Solved.of(fitted, X, y, weight)
     fit, name = solved.at(fitted), type(fitted).__name__
@@ -117,7 +119,7 @@ def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
         # Only the solver itself can say how far short it stops on these rows.
         template = clone(fitted).set_params(**objectives.chosen_penalty(fitted))
         with warnings.catch_warnings(action="ignore"):
-            again = solved.at(fit_clone(template, X, y, weight, 0, keep_seeds=True))
+            again = solved.at(refit(template, X, y, weight, 0, keep_seeds=True))
         alike = _distance(fit, again) < _ALIKE
         if getattr(fitted, "solver", None) == "lbfgs" and np.max(fitted.n_iter_) < fitted.max_iter:
             # With many rows it stops further short than other rows would take it. Its own rule,
@@ -134,14 +136,14 @@ def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
             "their spread. Its predictions are kept, but every score and effect is that of the "
             "optimum. Scale X, raise max_iter or lower tol, and fit it again."
         )
-    return Adoption(solved.model, mismatch, caution, distance)
+    return Adoption(solved.model, mismatch, caution, lambda: distance <= _CONVERGED)
 
 
 def refits_alike(fitted: Any, fit: Fit) -> bool:
     """Whether clones end at our optimum on any rows, and are read as our fits are."""
     same = objectives.solves_one_problem(fitted) and objectives.keeps_its_objective(fitted)
     read_alike = fit.likelihood.quadratic != fit.likelihood.classifies
-    return same and read_alike and _distance(fit, fit.refit(fit.weight)) <= CONVERGED
+    return same and read_alike and _distance(fit, fit.refit(fit.weight)) <= _CONVERGED
 
 
 LINEAR = Kind(objectives.is_linear, objectives.obstacle, adopt, True, refits_alike)

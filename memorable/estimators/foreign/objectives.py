@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn import linear_model as sk
 
+from memorable.estimators.foreign.adoption import unknown_setting
 from memorable.estimators.foreign.ridge_classifier import RidgeOnLabels
 from memorable.estimators.glm import MemorableGLM
 from memorable.estimators.linear import LinearModel
@@ -18,6 +19,13 @@ _RIDGES = (sk.LinearRegression, sk.Ridge, sk.RidgeCV)
 _RIDGE_CLASSIFIERS = (sk.RidgeClassifier, sk.RidgeClassifierCV)
 _LOGISTICS = (sk.LogisticRegression, sk.LogisticRegressionCV)
 _POWERS = {sk.PoissonRegressor: 1, sk.GammaRegressor: 2, sk.TweedieRegressor: None}
+# The settings that are read, or that only say how the optimum is found or the penalty chosen.
+_NAMES = """
+    C Cs alpha alphas class_weight fit_intercept intercept_scaling l1_ratio l1_ratios link
+    multi_class penalty power refit copy_X cv dual gcv_mode max_iter n_jobs random_state scoring
+    solver store_cv_results store_cv_values tol use_legacy_attributes verbose warm_start
+"""
+_KNOWN = frozenset(_NAMES.split())
 
 
 @dataclass(frozen=True)
@@ -44,9 +52,8 @@ def is_ridge(model: Any) -> bool:
 def obstacle(model: Any) -> str | None:
     """The setting that leaves a linear model with no formula, if there is one."""
     params = model.get_params(deep=False)
-    for name in ("positive", "alpha_per_target"):
-        if params.get(name):
-            return f"{name}=True"
+    if unknown := unknown_setting(model, _KNOWN):
+        return unknown
     if len(np.unique(params.get("alpha", 0))) > 1:
         return "an alpha for each target"
     if type(model) in _LOGISTICS:

@@ -9,9 +9,19 @@ from sklearn.base import is_classifier
 
 from memorable.codec import stored
 from memorable.devices import Array
+from memorable.families.net.randomness import undisturbed
+from memorable.rows import own_copy
+from memorable.samples import as_arrays
 
 # Trees and neighbours give probabilities of exactly 0, whose margin is infinite.
 _HIGHEST_FLOOR, _LOWEST_FLOOR = 1e-3, 1e-16
+
+
+@undisturbed()
+def ask(model: Any, method: str, X: Any) -> Array:
+    """Call a method of another library's model, which may write to its rows or draw numbers."""
+    rows = as_arrays(X) if hasattr(model, "initialize") else own_copy(X)  # skorch
+    return np.asarray(getattr(model, method)(rows))
 
 
 @stored("foreign.readout")
@@ -36,7 +46,7 @@ class Readout:
             if len(classes) > 2 and "ovo" in shapes:
                 raise ValueError("Margins need one score per class: decision_function_shape='ovr'.")
             return decision
-        p = np.concatenate([fitted.predict_proba(X) for X in tables])
+        p = np.concatenate([ask(fitted, "predict_proba", X) for X in tables])
         if hasattr(fitted, "decision_function"):
             logits = decision(fitted, tables)
             implied = softmax(np.c_[0 * logits, logits] if len(classes) == 2 else logits, axis=1)
@@ -51,7 +61,7 @@ class Readout:
         if self.classes is not None and not np.array_equal(model.classes_, self.classes):
             raise ValueError(f"The model learned only the classes {list(model.classes_)}.")
         with np.errstate(divide="ignore"):
-            parts = [np.asarray(getattr(model, self.method)(X), dtype=np.float64) for X in tables]
+            parts = [ask(model, self.method, X).astype(np.float64) for X in tables]
             values = np.concatenate([part.reshape(len(part), -1) for part in parts])
             if self.method == "predict_proba":
                 values = np.log(values)

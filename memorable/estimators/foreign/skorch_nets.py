@@ -1,6 +1,7 @@
 """Adopting a fitted skorch net: its module as it is, under the loss and penalty that trained it."""
 
 import copy
+import re
 import warnings
 from typing import Any
 
@@ -11,13 +12,30 @@ from torch import nn
 
 from memorable.devices import Array, to_numpy
 from memorable.estimators.foreign.adoption import Adoption, Kind
+from memorable.estimators.pipelines import fitted_copy
+from memorable.estimators.refit import Params
 from memorable.fit import Fit
 from memorable.rows import count_rows
+from memorable.samples import as_arrays
 
 _FACES = {"NeuralNetClassifier", "NeuralNetBinaryClassifier", "NeuralNetRegressor"}
 _LOSSES = (nn.NLLLoss, nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.BCELoss, nn.MSELoss)
 # The last epoch's loss was taken while the weights moved, so it bounds the final loss only loosely.
 _TIMES_THE_LAST_LOSS = 3
+# The settings that are read, or that cannot change the objective.
+_KNOWN = re.compile(
+    r"(module|optimizer|callbacks|compile|iterator_valid)(__.*)?|lr|max_epochs|batch_size|classes"
+    r"|criterion(__(weight|pos_weight|reduction|ignore_index|label_smoothing))?|train_split|device"
+    r"|verbose|warm_start|threshold|predict_nonlinearity|use_caching|torch_load_kwargs|_.*|.*_"
+    r"|iterator_train__(shuffle|batch_size|drop_last|num_workers|pin_memory|persistent_workers"
+    r"|prefetch_factor|generator)"
+)
+# These must be skorch's or torch's own classes.
+_OF_SKORCH = ("iterator_train", "dataset")
+# The methods by which a subclass would train on another objective.
+_TRAINS = re.compile(
+    r"get_loss|infer|train_step(_single)?|fit_loop|run_single_epoch|get_(iterator|dataset)"
+)
 
 
 def is_net(model: Any) -> bool:
@@ -31,9 +49,24 @@ def is_net(model: Any) -> bool:
 def obstacle(net: Any) -> str | None:
     """The setting that leaves a net with no formula, if there is one."""
     criterion = getattr(net, "criterion_", net.criterion)
-    methods = type(net).get_loss, type(net).infer
-    if not all(each.__module__.startswith("skorch.") for each in methods):
-        return "its own get_loss or infer"
+    own = [
+        each
+        for each in type(net).__mro__[:-1]
+        if not each.__module__.startswith(("skorch.", "sklearn."))
+    ]
+    for name in (name for each in own for name in vars(each) if _TRAINS.fullmatch(name)):
+        return f"its own {name}"
+    for name, value in net.get_params(deep=False).items():
+        usual = getattr(value, "__module__", "").startswith(("skorch.", "torch.utils.data"))
+        if not (_KNOWN.fullmatch(name) or (name in _OF_SKORCH and usual)) and value is not None:
+            return f"{name}={value!r}"
+    if getattr(criterion, "ignore_index", -100) != -100:
+        return "ignore_index"
+    for each in net.callbacks if isinstance(net.callbacks, list) else ():
+        kind = type(each[1] if isinstance(each, tuple) else each)
+        hooks = (getattr(kind, name, None) for name in ("on_batch_begin", "on_grad_computed"))
+        if any(hook and not hook.__module__.startswith("skorch.") for hook in hooks):
+            return f"the callback {kind.__name__}, which may change its batches or gradients"
     if (criterion if isinstance(criterion, type) else type(criterion)) not in _LOSSES:
         return f"criterion={criterion!r}"
     if getattr(criterion, "label_smoothing", 0):
@@ -43,7 +76,7 @@ def obstacle(net: Any) -> str | None:
     return None
 
 
-def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
+def adopt(fitted: Any, X: Any, y: Any, weight: Array | None, params: Params) -> Adoption:
     """A ``MemorableNet`` that takes the weights as given. Held-out rows have weight 0."""
     # These load skorch.
     from memorable.estimators.foreign.skorch_trainer import SkorchTrainer, logit_module
@@ -51,12 +84,12 @@ def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
 
     if weight is not None:
         raise ValueError("skorch does not train with sample_weight, so leave that out.")
-    net, n_rows = copy.deepcopy(fitted), count_rows(X)
+    net, n_rows = fitted_copy(fitted), count_rows(X)
     criterion, module = net.criterion_, logit_module(net)
     regresses = isinstance(criterion, nn.MSELoss)
-    with torch.random.fork_rng(devices=[]):  # skorch draws from the global generator
-        parts = net.get_split_datasets(X, y)
-        losses = [None if part is None else _mean_loss(net, part) for part in parts]
+    given = as_arrays(X)
+    parts = net.get_split_datasets(given, y)
+    losses = [None if part is None else _mean_loss(net, part) for part in parts]
     weight = np.zeros(n_rows)
     weight[getattr(parts[0], "indices", slice(None))] = 1
     n_trained, weight = int(weight.sum()), weight * _class_weights(criterion, np.asarray(y))
@@ -65,11 +98,11 @@ def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
     by_weight = isinstance(criterion, nn.NLLLoss | nn.CrossEntropyLoss)
     divisor = weight.sum() if by_weight else n_trained * np.size(y) / n_rows
     if criterion.reduction == "sum":
-        divisor = 1 if net.batch_size == -1 else -(-n_trained // net.batch_size)
+        size = getattr(net, "iterator_train__batch_size", net.batch_size)
+        divisor = 1 if size == -1 else -(-n_trained // size)
     options: dict[str, Any] = {}
     if regresses:  # squared error is 2 * noise times the loss of a Gaussian
-        with torch.random.fork_rng(devices=[]):
-            errors = np.reshape(y, (n_rows, -1)) - net.predict(X).reshape(n_rows, -1)
+        errors = np.reshape(y, (n_rows, -1)) - net.predict(given).reshape(n_rows, -1)
         noise = max(float(np.mean(errors[weight > 0] ** 2)), 1e-12 * float(np.var(y)), 1e-30)
         options, divisor = {"likelihood": "gaussian", "noise": noise}, divisor / (2 * noise)
     precision = float(divisor * _weight_decay(net.optimizer_)) or "evidence"
@@ -80,9 +113,13 @@ def adopt(fitted: Any, X: Any, y: Any, weight: Array | None) -> Adoption:
         model.fit(X, y, weight)
     trainer = SkorchTrainer(
         **vars(model._fit.trainer),
+        params=params,
         template=clone(fitted),
         held_out=np.array(getattr(parts[1], "indices", []), dtype=np.intp),
-        dtypes=(np.asarray(X[:1]).dtype.name, np.asarray(y).dtype.name),
+        dtypes=(
+            "" if isinstance(given, dict) else np.asarray(given[:1]).dtype.name,
+            np.asarray(y).dtype.name,
+        ),
         y_shape=np.shape(y)[1:],
     )
     model._fit = copy.copy(model._fit)

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from memorable.codec import stored
 from memorable.devices import Array
-from memorable.estimators.clones import check_starts_afresh
-from memorable.families.net.randomness import WEIGHTS, Stream
+from memorable.estimators.refit import Params, check_starts_afresh, cut, refit
 from memorable.families.net.trainer import NetFit, NetTrainer
 from memorable.modules import named_state
+from memorable.samples import as_arrays
 
 
 @stored("skorch.as_logits")
@@ -26,8 +26,8 @@ class AsLogits(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, X: Tensor) -> Tensor:
-        p: Tensor = self.module(X)
+    def forward(self, *rows: Tensor, **named: Tensor) -> Tensor:
+        p: Tensor = self.module(*rows, **named)
         if p.ndim == 1 or p.shape[1] == 1:
             return p.logit(torch.finfo(p.dtype).eps)
         return p.clamp(min=torch.finfo(p.dtype).tiny ** 0.5).log()
@@ -50,6 +50,9 @@ class SkorchTrainer(NetTrainer):
     #: The types of ``X`` and ``y`` as the net took them, and the shape of one row of ``y``.
     dtypes: tuple[str, str]
     y_shape: tuple[int, ...]
+    params: Params | None = None
+
+    adopts = True
 
     @property
     def stacks(self) -> bool:
@@ -57,15 +60,15 @@ class SkorchTrainer(NetTrainer):
 
     def train(self, weight: Array, seed: int | None = None, near: Any = None) -> NetFit:
         check_starts_afresh(self.template)
-        net = clone(self.template)
-        net.train_split, net.verbose = None, 0
-        if len(self.held_out):
+        net = clone(self.template).set_params(verbose=0)
+        if len(self.held_out):  # a split that was predefined stays as it is
             net.train_split = predefined_split(Dataset(*self._rows(self.held_out)))
-        with Stream(seed or 0, WEIGHTS):
-            net.fit(*self._rows(np.flatnonzero(weight)))
+        rows, n_rows = np.flatnonzero(weight), len(weight)
+        params = {name: cut(value, rows, n_rows) for name, value in (self.params or {}).items()}
+        net = refit(net, *self._rows(rows), seed=seed, params=params)
         state = {name: x.detach().cpu() for name, x in named_state(logit_module(net)).items()}
         return NetFit(self, weight, self.network, None).with_state(state, weight)
 
-    def _rows(self, rows: Array) -> tuple[Array, Array]:
-        X, y = self.data.X[rows], self.data.y[rows].reshape(-1, *self.y_shape)
-        return X.astype(self.dtypes[0]), y.astype(self.dtypes[1])
+    def _rows(self, rows: Array) -> tuple[Any, Array]:
+        X, y = as_arrays(self.data.X[rows]), self.data.y[rows].reshape(-1, *self.y_shape)
+        return X if isinstance(X, dict) else X.astype(self.dtypes[0]), y.astype(self.dtypes[1])

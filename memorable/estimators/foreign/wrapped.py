@@ -1,10 +1,11 @@
 """The estimator that stands for a tree ensemble, or for a model with no formula."""
 
 import copy
+from numbers import Integral
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone, is_classifier
+from sklearn.base import is_classifier
 from sklearn.utils import indexable
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
@@ -15,10 +16,14 @@ from memorable.estimators.delegation import adopt_tags
 from memorable.estimators.foreign.adoption import Adoption, Kind, describe
 from memorable.estimators.foreign.cloned import CloneFit, CloneTrainer, Table
 from memorable.estimators.foreign.trees import TreeFit, TreeTrainer
+from memorable.estimators.pipelines import fitted_copy
+from memorable.estimators.refit import Params, as_trained
+from memorable.exceptions import UnreliableScoresWarning
 from memorable.families import trees
 from memorable.fit import Data, Trainer
+from memorable.fit.baseline import Match, match_of
 from memorable.likelihoods import Gaussian, Likelihood, categorical
-from memorable.rows import count_rows, row_index
+from memorable.rows import count_rows, like_training, row_index
 from memorable.validation import (
     check_no_missing_targets,
     check_sample_weight,
@@ -64,7 +69,7 @@ class WrappedModel(MemorableModel):
         return read_rows(self.estimator, copy.deepcopy(X), y, sample_weight)
 
     def _tune(self, data: Data, likelihood: Likelihood) -> Trainer:
-        return trainer_for(self.estimator, data, likelihood)
+        return trainer_for(self.estimator, data, likelihood, {})
 
     def _keep(self, fit: CloneFit) -> None:
         self._fit, self.estimator_ = fit, fit.model
@@ -77,7 +82,7 @@ class WrappedModel(MemorableModel):
 
     def _check_queries(self, X: Any) -> Table:
         check_is_fitted(self)
-        return Table(indexable(X)[0])
+        return Table(like_training(indexable(X)[0], self._fit.data.X.values))
 
     def __sklearn_tags__(self) -> Any:
         return adopt_tags(super().__sklearn_tags__(), self.estimator)
@@ -100,29 +105,46 @@ def read_rows(model: Any, X: Any, y: Any, weight: Any) -> tuple[Data, Likelihood
 
 
 def trainer_for(
-    model: Any, data: Data, likelihood: Likelihood, why: str | None = None
+    model: Any, data: Data, likelihood: Likelihood, params: Params, why: str | None = None
 ) -> CloneTrainer:
     """What retrains this model. ``why`` is the setting that leaves it with no formula."""
     is_tree = trees.is_ensemble(model)
-    why = trees.obstacle(model) if is_tree else why
-    kind = TreeTrainer if is_tree and not why else CloneTrainer
-    return kind(data, likelihood, "cpu", clone(model), describe(model, why))
+    why = why or (trees.obstacle(model) if is_tree else None)
+    kind, (template, params) = (
+        TreeTrainer if is_tree and not why else CloneTrainer,
+        as_trained(model, params),
+    )
+    return kind(data, likelihood, "cpu", template, describe(model, why), params=params)
 
 
-def adopt(fitted: Any, X: Any, y: Any, weight: Array | None, why: str | None = None) -> Adoption:
+def adopt(
+    fitted: Any, X: Any, y: Any, weight: Array | None, params: Params, why: str | None = None
+) -> Adoption:
     """Wrap a copy of any fitted classifier or regressor."""
     data, likelihood = read_rows(fitted, copy.deepcopy(X), y, weight)
-    trainer = trainer_for(fitted, data, likelihood, why)
-    fit = trainer.fit_of(copy.deepcopy(fitted), data.weight, np.arange(len(data.weight)))
+    trainer = trainer_for(fitted, data, likelihood, params, why)
+    fit = trainer.fit_of(fitted_copy(fitted), data.weight, np.arange(len(data.weight)))
     model = WrappedModel(trainer.template)
     model.device_ = "cpu"
     model._keep(fit)
-
-    def mismatch() -> str | None:
-        follows = not isinstance(fit, TreeFit) or fit.ensemble.follows_rows
-        return None if follows else "its leaves do not hold the values that they give"
-
-    return Adoption(model, mismatch)
+    follows = fit.ensemble.follows_rows if isinstance(fit, TreeFit) else True
+    if follows:
+        return Adoption(model, settled=lambda: True)
+    match = match_of(fit)
+    if follows is False and match is Match.EXACT:  # so the rows are right, and the formula is not
+        return adopt(fitted, X, y, weight, params, "leaves that its formula does not reproduce")
+    if follows is False or match is Match.OFF:
+        return Adoption(model, lambda: "its leaves do not hold the values that they give")
+    caution, seed = None, fitted.random_state
+    if match is not Match.EXACT and (
+        isinstance(seed, Integral) or "sklearn" not in str(type(fitted))
+    ):
+        caution = UnreliableScoresWarning(
+            "A refit with the same seed is near this model, but is not the same. That does no harm "
+            "if the rows are only in another order. If fit was given more, such as an init_score, "
+            "the effects are wrong until that is passed in params."
+        )
+    return Adoption(model, caution=caution, settled=lambda: match is Match.EXACT)
 
 
 TREES = Kind(trees.is_ensemble, trees.obstacle, adopt, has_scores=False)

@@ -34,7 +34,7 @@ def row_changes(fit: LinearFit) -> Iterator[tuple[slice, Tensor]]:
 
 
 def group_changes(found: GroupRemoval) -> Iterator[tuple[slice, Tensor]]:
-    """As ``row_changes``, for runs of groups."""
+    """As ``row_changes``, for runs of groups. NaN where a refit does not determine the value."""
     fit, groups, refits = found.fit, found.groups, found.refits()
     assert isinstance(fit, LinearFit)
     X, weights, drift = fit.rows, to_tensor(groups.totals(fit.weight), CPU), _drift(fit)
@@ -44,9 +44,11 @@ def group_changes(found: GroupRemoval) -> Iterator[tuple[slice, Tensor]]:
         solved = fit.solution.posterior.weight_steps(X[rows], steps, groups.sizes[run])
         change = _in_coefficients(fit, solved) + weights[run, None, None] * drift
         for place in np.flatnonzero(found.refitted[run]):
-            refit = next(refits)[1]
+            refit, whole = next(refits)[1], found.whole
             assert isinstance(refit, LinearFit)
-            fall = np.c_[fit.intercept - refit.intercept, fit.coef - refit.coef]
+            assert isinstance(whole, LinearFit)
+            fall = np.c_[whole.intercept - refit.intercept, whole.coef - refit.coef]
+            fall[:, 1:][:, refit.unidentified] = np.nan
             change[place] = to_tensor(fall, CPU)
         yield run, change
 
@@ -75,7 +77,7 @@ def jackknife_errors(fit: LinearFit, groups: Groups | None, *, refine: bool) -> 
     else:
         each = np.arange(len(fit.weight))
         groups = Groups(each, each) if groups is None else groups
-        changes = group_changes(GroupRemoval.of(fit, groups, refine=refine))
+        changes = group_changes(GroupRemoval.of(fit, groups, refine=refine, every=True))
         present = groups.totals(fit.weight) > 0
     total = squares = np.zeros(fit.coef.shape)
     for _, change in tqdm(changes, desc="Jackknife", unit="chunk", delay=5, leave=False):

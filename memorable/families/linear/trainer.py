@@ -170,6 +170,12 @@ class LinearFit(Fit):
     intercept: Array
     #: ``None`` if too few rows or classes have weight for there to be one.
     optimum: Optimum | None
+    #: Whether ``coef`` and ``intercept`` are another solver's, and so only near the optimum.
+    given: bool = False
+
+    @property
+    def adopted(self) -> bool:
+        return self.given
 
     @property
     def solution(self) -> Optimum:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
 
-from memorable.devices import to_tensor
+from memorable.devices import Array, to_tensor
 from memorable.families.net.inputs import near
 from memorable.families.net.network import Network
 from memorable.families.net.recipe import Recipe
@@ -23,13 +23,23 @@ _NUDGE = 1e-3
 _UNFINISHED = 0.1
 
 
-def warn_if_unfinished(fit: Fit, network: Network, recipe: Recipe) -> None:
-    """Warn if more training would do more than any one row does."""
-    precision = recipe.precision if recipe.decoupled else recipe.prior_precision(fit.weight)
+def _prior(recipe: Recipe, weight: Array) -> tuple[float, State | None]:
+    precision = recipe.precision if recipe.decoupled else recipe.prior_precision(weight)
     centre = recipe.prior_centre(recipe.seed)
     if centre is not None and precision > recipe.precision:  # the optimizer's part pulls to 0
         centre = {name: each * (recipe.precision / precision) for name, each in centre.items()}
-    gain, objective = room_to_improve(network, fit.data, fit.likelihood, precision, centre)
+    return precision, centre
+
+
+def is_at_rest(network: Network, data: Data, likelihood: Likelihood, recipe: Recipe) -> bool:
+    """Whether the rows' pull and the prior's leave less of a gradient than the prior's alone."""
+    return room_to_improve(network, data, likelihood, *_prior(recipe, data.weight))[2]
+
+
+def warn_if_unfinished(fit: Fit, network: Network, recipe: Recipe) -> None:
+    """Warn if more training would do more than any one row does."""
+    prior = _prior(recipe, fit.weight)
+    gain, objective, _ = room_to_improve(network, fit.data, fit.likelihood, *prior)
     scores = fit.scores
     one_row = float((scores.pull(slice(None)).flatten(1) * scores.shift).sum(1).max()) / 2
     if gain > _UNFINISHED * objective and gain > one_row:
@@ -52,8 +62,8 @@ def room_to_improve(
     likelihood: Likelihood,
     precision: float,
     centre: State | None = None,
-) -> tuple[float, float]:
-    """How far the best step down the gradient would lower the objective, and the objective.
+) -> tuple[float, float, bool]:
+    """How far the best step down the gradient would lower the objective; that; and ``is_at_rest``.
 
     A Newton step would gain at least as much. The objective is measured from a perfect fit.
     """
@@ -83,10 +93,11 @@ def room_to_improve(
         )
         objective = (weight @ likelihood.deviance(before, target) + precision * norm**2) / 2
         if not slope > 0:
-            return 0.0, float(objective)
+            return 0.0, float(objective), True
         length = _NUDGE * network.weights().norm().clamp(min=1)
         for name, direction in zip(names, gradient, strict=True):
             state = state | {name: state[name] + (direction * (length / slope)).to(dtype)}
         change = (replace(network, state=state, latent_dtype=dtype).latent(X) - before) / length
         bends = likelihood.bend(before, change)
-        return float(slope**2 / (2 * (weight @ bends + precision))), float(objective)
+        gain = slope**2 / (2 * (weight @ bends + precision))
+        return float(gain), float(objective), bool(slope < precision * norm)

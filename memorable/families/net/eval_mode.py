@@ -12,12 +12,15 @@ def differentiable_eval(module: nn.Module) -> nn.Module:
     """Turn off dropout and batch statistics, in place.
 
     cuDNN's recurrent layers refuse a backward pass in eval mode. Without dropout they compute the
-    same in training mode, so they are left in that.
+    same in training mode, so they are left in that. A TransformerEncoder has a shortcut, which it
+    takes only without gradients and which gives other values at padding, so that is turned off.
     """
     for layer in module.modules():
         layer.training = type(layer).forward in _RECURRENT
         if layer.training:
             vars(layer)["dropout"] = 0.0
+        if isinstance(layer, nn.TransformerEncoder):
+            layer.use_nested_tensor = False
     return module
 
 
@@ -27,7 +30,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     before = [
         (vars(layer), name, vars(layer)[name])
         for layer in module.modules()
-        for name in ("training", "dropout")
+        for name in ("training", "dropout", "use_nested_tensor")
         if name in vars(layer)
     ]
     differentiable_eval(module)

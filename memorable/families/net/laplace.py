@@ -29,8 +29,8 @@ from memorable.rows import Rows
 
 HESSIANS = ("auto", "exact", "sites", "kron", "last_layer", "diag")
 
-# "auto" is exact up to this many multiplications, a second or two on a laptop.
-_EXACT_WORK = 4e10
+# "auto" is exact up to this many multiplications, two or three seconds on a laptop.
+_EXACT_WORK = 1e11
 # Past that it takes sites, up to so many rows times outputs: a few seconds more.
 _SITES_OUTPUTS = 60_000
 # The last layer is exact up to this many weights, or rows times outputs, and Kronecker past it.
@@ -66,6 +66,10 @@ class Method:
     exact: bool
     #: The directions of each row's curvature that are kept; ``None`` is all.
     n_directions: int | None = None
+    #: What takes its place if training ends near an optimum. Against retraining, small CNNs there
+    #: had correlations of 0.88 and 0.76 with the exact Hessian, and 0.74 and 0.69 with sites. Far
+    #: from one, they had 0.49 and 0.47 with the exact Hessian, and 0.68 and 0.66 with sites.
+    at_rest: "Method | None" = None
 
     @classmethod
     def choose(cls, name: str, network: Network, data: Data, device: torch.device) -> "Method":
@@ -85,7 +89,11 @@ class Method:
             few = n_outputs <= _SITES_OUTPUTS and network.n_latent <= MANY_CLASSES
             suits = needs_whitening(network) or (not formed and len(layout.matrices) > 1)
             name = "sites" if few and suits else "kron"
-            name = "exact" if work <= _EXACT_WORK and fits_in_memory(needed, device) else name
+            if work <= _EXACT_WORK and fits_in_memory(needed, device):
+                best = cls.choose("exact", network, data, device)
+                if name != "sites" or _every_site(network, data):
+                    return best
+                return dataclasses.replace(cls.choose(name, network, data, device), at_rest=best)
         exact = name == "exact" or (name == "last_layer" and side <= _EXACT_HEAD)
         if exact:
             require_memory(
@@ -103,7 +111,7 @@ class Method:
     def for_evidence(self, network: Network, data: Data) -> "Method":
         """The evidence needs the curvature of the weights themselves, which whitening hides."""
         hides = self.name == "sites" and _whitens(network, data)
-        return dataclasses.replace(self, name="kron") if hides else self
+        return self.at_rest or (dataclasses.replace(self, name="kron") if hides else self)
 
 
 def _every_site(network: Network, data: Data) -> bool:

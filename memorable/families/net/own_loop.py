@@ -9,6 +9,7 @@ from memorable.devices import Array, to_tensor
 from memorable.families.net.loop import Feed, augmented
 from memorable.families.net.randomness import NOISE, ORDER, Stream, generator
 from memorable.families.net.recipe import Recipe
+from memorable.families.net.trunk import training_mode
 from memorable.modules import recording
 from memorable.samples import Batch
 
@@ -35,7 +36,8 @@ def run_own_loop(module: nn.Module, recipe: Recipe, feed: Feed, weight: Array, s
     )
     before = [each.detach().clone() for each in module.parameters() if each.requires_grad]
     with Stream(seed + 1, NOISE, device), recording():
-        recipe.train_fn(module.train(), loader)
+        training_mode(module, ())
+        recipe.train_fn(module, loader)
     after = [each for each in module.parameters() if each.requires_grad]
     if rows and all(map(torch.equal, before, after)):
         raise ValueError("train_fn changed no weight. It must train the module that it is given.")

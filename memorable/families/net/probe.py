@@ -1,7 +1,9 @@
 """Trying a module on a few rows, to learn how it works and to refuse what would mislead."""
 
 import dataclasses
+import warnings
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from memorable.devices import CPU, Array, is_out_of_memory
+from memorable.exceptions import UnreliableScoresWarning
 from memorable.families.net.footprint import large_tables
 from memorable.families.net.inputs import as_inputs
 from memorable.families.net.mlp import MLP
@@ -120,6 +123,7 @@ def describe_forward(module: nn.Module, X: Any, likelihood: Likelihood, n_latent
             network, layout=plain, width=width, latent_dtype=precise, dtype=precise
         )
         _check_rows_are_apart(network, rows)
+        _warn_if_padding_counts(network, X)
         return dataclasses.replace(network, channels_last=_takes_channels_last(network, rows))
 
 
@@ -185,8 +189,8 @@ def _takes_channels_last(network: Network, rows: Array) -> bool:
     return True
 
 
-def _agree(left: Tensor, right: Tensor) -> bool:
-    tolerance = torch.finfo(right.dtype).eps ** 0.5
+def _agree(left: Tensor, right: Tensor, *passed_through: torch.dtype) -> bool:
+    tolerance = max(torch.finfo(each).eps for each in (right.dtype, *passed_through)) ** 0.5
     return left.shape == right.shape and not (left - right).norm() > tolerance * right.norm()
 
 
@@ -220,7 +224,7 @@ def _check_rows_are_apart(network: Network, rows: Any) -> None:
     repeats = _agree(latent, _outputs(network, rows)[-1][1])
     if repeats and isinstance(rows, Samples) and rows.collate is not None:
         alone = [_outputs(network, rows[[i]])[-1][1] for i in range(len(rows))]
-        if not _agree(torch.cat(alone), latent):
+        if not _agree(torch.cat(alone).float(), latent.float()):  # a part may stay in float32
             raise ValueError(
                 "A row's output depends on how far collate_fn pads it, or on the other rows of "
                 "its batch, so it has no score of its own. Give the module an attention mask."
@@ -239,6 +243,31 @@ def _check_rows_are_apart(network: Network, rows: Any) -> None:
             "or depends on the other rows of its batch, so a row has no Jacobian of its own. "
             "BatchNorm needs track_running_stats=True, and dropout must follow self.training."
         )
+
+
+def _warn_if_padding_counts(network: Network, X: Any) -> None:
+    """Rows that were padded beforehand have scores, but those may hang on the padding."""
+    if not isinstance(X, Samples) or X.collate is not None:
+        return
+    batch = probe_rows(X).load()
+    mask = batch.get("attention_mask") if isinstance(batch, dict) else None
+    if not isinstance(batch, dict) or mask is None or mask.ndim != 2 or mask.all():
+        return
+    row = int(mask.sum(1).argmin())
+    padded = {name: each[row : row + 1] for name, each in batch.items()}
+    bare = {
+        k: x[:, mask[row] > 0] if x.shape[1:2] == mask.shape[1:] else x for k, x in padded.items()
+    }
+    if mask[row, 0] or not mask[row].any():  # only padding on the left moves the tokens
+        return
+    with suppress(RuntimeError):  # the module takes rows of one length only
+        if not _agree(*(_outputs(network, each)[-1][1].float() for each in (bare, padded))):
+            warnings.warn(
+                "A row's output depends on how far it is padded on the left, so its scores hold "
+                "for this padding alone. Pad on the right, or give the module position_ids.",
+                UnreliableScoresWarning,
+                stacklevel=2,
+            )
 
 
 def _find_layout(network: Network, rows: Array) -> Layout:
@@ -299,10 +328,11 @@ def _try_taps(
     trial = dataclasses.replace(network, layout=layout, width=0)
     chunks = list(trial.blocks(rows, along))
     groups = [*matrices, *[layout.norms] * bool(layout.norms)]
+    kinds = [call[1].dtype for calls in taps.calls.values() for call in calls]  # under autocast
     for position, group in enumerate(groups):
         found = torch.cat([chunk[position].dense() for chunk in chunks])
         n_out = len(module.get_parameter(group[0])) if group in matrices else 1
         expected = torch.cat([truth[name].reshape(len(rows), n_out, -1) for name in group], 2)
-        if not _agree(found.flatten(1), expected.flatten(1)):
+        if not _agree(found.flatten(1), expected.flatten(1), *kinds):
             wrong |= set(group)
     return layout, wrong

@@ -1,6 +1,9 @@
 """Seeds, and private random streams for code that draws from torch's process-wide generator."""
 
+import random
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -29,6 +32,34 @@ def generator(seed: int, use: int, device: torch.device = CPU) -> torch.Generato
     """A torch generator for one use of a seed."""
     state = np.random.SeedSequence([seed, use]).generate_state(1)
     return torch.Generator(device).manual_seed(int(state[0]))
+
+
+# How many threads are within ``undisturbed``, and the states that the first of them found.
+_VISITS: list[tuple[Any, Any, torch.Tensor]] = []
+
+
+@contextmanager
+def undisturbed(seed: int | None = None) -> Iterator[None]:
+    """Put the global generators of Python, NumPy and torch back afterwards. Also a decorator.
+
+    A ``seed`` sets them first. Threads may be inside together, and the last one out restores.
+    """
+    with _LOCK:
+        found = random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
+        _VISITS.append(_VISITS[0] if _VISITS else found)
+        if seed is not None:
+            random.seed(seed)
+            np.random.seed(seed)  # noqa: NPY002
+            torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        with _LOCK:
+            first = _VISITS.pop()
+            python, numpy, own = found if _VISITS else first
+            random.setstate(python)
+            np.random.set_state(numpy)  # noqa: NPY002
+            torch.set_rng_state(own)
 
 
 class Stream:

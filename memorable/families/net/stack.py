@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from memorable.devices import Array, is_out_of_memory, move, to_numpy
+from memorable.families.net.eval_mode import evaluating
 from memorable.families.net.inputs import has_room_for, loaded
 from memorable.families.net.layer_stack import LayerStack
 from memorable.families.net.loop import Feed, Loop, augmented, blew_up
@@ -151,9 +152,8 @@ class NetStack(Stack):
         }
 
     def _predict(self, state: State, queries: Loaded, seeds: Array) -> Tensor:
-        self.layers.module.eval()
         parts, dropouts, count = [], Dropouts(seeds, self._plan.device), len(seeds)
-        with torch.no_grad():
+        with torch.no_grad(), evaluating(self.layers.module):
             for rows in chunks(queries.shape[0], count * self._network.width):
                 x = self._network.inputs(queries[rows], self._dtype)
                 x = mapped(lambda each: each.expand(count, *each.shape).clone(), x)

@@ -58,7 +58,11 @@ class Taps(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        # Under torch.utils.checkpoint, a backward pass would run the calls again without the taps.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            return self._tapped(func, args, kwargs or {})
+
+    def _tapped(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         names = _ARGUMENTS.get(func)
         if names is None or len(args) > len(names):
             return func(*args, **kwargs)

@@ -1,6 +1,9 @@
 """A network's training recipe as a ``Trainer``, and its fit."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -8,6 +11,8 @@ from torch import Tensor, nn
 
 from memorable.codec import stored
 from memorable.devices import Array, kept, move
+from memorable.families.net.callbacks import kept_apart
+from memorable.families.net.convergence import is_at_rest
 from memorable.families.net.features import last_hidden
 from memorable.families.net.footprint import require_room_for_weights
 from memorable.families.net.guide import view_of
@@ -63,7 +68,12 @@ class NetTrainer(Trainer):
             module = duplicate(self.network.module) if self.recipe.n_epochs else self.network.module
         else:
             module = self.recipe.build(seed)
-        net, network = train(self.recipe, self.network, module, data, self.device, seed)
+        with ExitStack() as scratch:
+            recipe = self.recipe
+            if recipe.callbacks and near is not None:
+                folder = scratch.enter_context(TemporaryDirectory())
+                recipe = replace(recipe, callbacks=kept_apart(recipe.callbacks, folder))
+            net, network = train(recipe, self.network, module, data, self.device, seed)
         recipe = replace(
             self.recipe, stop_after=getattr(net, "best_epoch_", self.recipe.stop_after)
         )
@@ -110,11 +120,22 @@ class NetFit(Fit):
         """That of the prior."""
         return self.trainer.recipe.prior_precision(self.weight)
 
+    @cached_property
+    def method(self) -> Method:
+        """The trainer's, settled for these weights."""
+        method, data = self.trainer.method, replace(self.data, weight=self.weight)
+        if method.at_rest is None or not self.weight.any():
+            return method
+        rests = is_at_rest(
+            move(self.network, self.device), data, self.likelihood, self.trainer.recipe
+        )
+        return method.at_rest if rests else method
+
     @property
     def penalty_per_row(self) -> float:
         # The drift that follows is far smaller than the error of an approximate Hessian.
         recipe = self.trainer.recipe
-        known = self.trainer.method.exact and not recipe.decoupled and self.weight.any()
+        known = self.method.exact and not recipe.decoupled and self.weight.any()
         return 1 - recipe.precision / self.precision if known else 0.0
 
     @property
@@ -135,7 +156,7 @@ class NetFit(Fit):
     def laplace(self) -> Laplace:
         """The Gauss-Newton matrix at these weights."""
         data = replace(self.data, X=self.inputs, weight=self.weight)
-        return Laplace(move(self.network, self.device), self.trainer.method, data, self.likelihood)
+        return Laplace(move(self.network, self.device), self.method, data, self.likelihood)
 
     def linearize(self) -> Linearization:
         return self.laplace().linearization(self.precision)

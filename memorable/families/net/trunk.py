@@ -51,13 +51,17 @@ class Tail(nn.Module):
 
 
 def training_mode(module: nn.Module, chain: tuple[str, ...]) -> None:
-    """``module.train()``, except that what runs before a ``chain`` stays as it predicts."""
+    """``module.train()``, except for what runs before a ``chain``, and for frozen statistics."""
     module.train(not chain)
     for name in filter(None, chain):
         module.get_submodule(name).train()
         steps = name.split(".")
         for depth in range(len(steps)):  # a parent may apply dropout itself
             module.get_submodule(".".join(steps[:depth])).training = True
+    for part in module.modules():
+        weights = [each.requires_grad for each in part.parameters()]
+        for layer in part.modules() if weights and not any(weights) else ():
+            layer.training &= not getattr(layer, "track_running_stats", False)
 
 
 class _Call(NamedTuple):

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ from sklearn.utils import check_array
 from sklearn.utils.class_weight import compute_sample_weight
 
 from memorable.devices import Array
+from memorable.families.trees.settings import resolved
 from memorable.likelihoods import Gaussian, Likelihood, Poisson, Tweedie, categorical
 
 
@@ -35,15 +37,11 @@ class LeafRule:
     positive_factor: float = 1.0
     #: The share of the rows that each tree saw; which rows those were is not public.
     share: float = 1.0
-    #: Whether something else, such as a monotonic constraint, may have set a leaf's value.
-    constrained: bool = False
 
 
 class Booster(ABC):
     """One library's boosted trees. A score is the sum of the leaves, before any link."""
 
-    #: The parameters that decide whether leaves follow a ``LeafRule``, and the values that do.
-    supported: ClassVar[dict[str, tuple[Any, ...]]]
     #: Whether the first scores of several classes sum to 0.
     centred: ClassVar[bool] = True
     #: Whether it keeps scores or targets in float32.
@@ -73,9 +71,12 @@ class Booster(ABC):
         """The score ``(C,)`` before any tree, for rows whose best constant is ``level``."""
         return level * self.fits_start
 
-    def start_moves(self, start: Array, of_level: Array, of_mean: Array) -> Array:
-        """How ``start`` moves, given the moves of the best constant and of the mean target."""
-        return of_level * self.fits_start
+    def other_starts(self) -> list[tuple[Callable[[Array], Array], bool]]:
+        """Other ways than the best constant in which ``start`` may follow the mean target.
+
+        With each comes whether that mean counts the rule's ``positive_factor``.
+        """
+        return []
 
     def class_weights(self, codes: Array) -> Array:
         """The factor that ``fit`` put on each class, given the classes of its rows."""
@@ -104,8 +105,6 @@ class Booster(ABC):
 class GradientBoosting(Booster):
     """scikit-learn's ``GradientBoostingClassifier`` and ``GradientBoostingRegressor``."""
 
-    supported: ClassVar = {"loss": ("log_loss", "squared_error"), "init": (None, "zero")}
-
     def rule(self, codes: Array) -> LeafRule:
         model = self.model
         held_out = 0 if model.n_iter_no_change is None else model.validation_fraction
@@ -129,8 +128,6 @@ class GradientBoosting(Booster):
 class HistGradientBoosting(Booster):
     """scikit-learn's ``HistGradientBoostingClassifier`` and ``HistGradientBoostingRegressor``."""
 
-    supported: ClassVar = {"loss": ("log_loss", "squared_error", "poisson", "gamma")}
-
     def rule(self, codes: Array) -> LeafRule:
         model, held_out = self.model, 0.0
         if model.do_early_stopping_ and model.validation_fraction is not None:
@@ -141,7 +138,6 @@ class HistGradientBoosting(Booster):
             # Leaves of one value look like a single leaf, with the penalties of all of them.
             penalties=tuple(np.unique(model.l2_regularization * np.arange(1, 65)).tolist()),
             share=1 - (held_out if held_out < 1 else held_out / len(codes)),
-            constrained=model.monotonic_cst is not None,
         )
 
     def trace(self, X: Any) -> tuple[None, Array]:
@@ -158,26 +154,14 @@ class HistGradientBoosting(Booster):
 class LightGBM(Booster):
     """``LGBMClassifier`` and ``LGBMRegressor``."""
 
-    supported: ClassVar = {
-        "objective": (
-            *(None, "binary", "multiclass", "softmax", "poisson", "gamma", "tweedie"),
-            *("regression", "regression_l2", "l2", "mse", "mean_squared_error"),
-            *("rmse", "root_mean_squared_error", "l2_root"),
-        ),
-        **dict.fromkeys(("boosting_type", "boosting", "boost"), (None, "gbdt", "gbrt", "goss")),
-        **dict.fromkeys(("linear_tree", "linear_trees", "reg_sqrt"), (None, False)),
-        "sigmoid": (None, 1),
-    }
     centred, single = False, True
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        # The text of a booster has every parameter, under its main name.
         text = model.booster_.model_to_string()
-        pairs = re.findall(r"^\[(\w+): (.*)\]$", text, re.MULTILINE)
         self._params: dict[str, Any] = {
             name: float(value) if re.fullmatch(r"-?\d[\d.e+-]*", value) else value
-            for name, value in pairs
+            for name, value in resolved(model).items()
         }
         lines = (line for line in text.splitlines() if line.startswith("leaf_value="))
         self._values = [np.array(line.partition("=")[2].split(), dtype=float) for line in lines]
@@ -193,7 +177,6 @@ class LightGBM(Booster):
         share = params["bagging_fraction"] if params["bagging_freq"] else 1.0
         if params["bagging_freq"] and self.n_classes == 2:
             share = min(share, params["pos_bagging_fraction"], params["neg_bagging_fraction"])
-        others = ("monotone_constraints", "path_smooth", "use_quantized_grad")
         return LeafRule(
             self._likelihood(loss, params["tweedie_variance_power"]),
             params["learning_rate"],
@@ -203,7 +186,6 @@ class LightGBM(Booster):
             longest=params["max_delta_step"] if params["max_delta_step"] > 0 else math.inf,
             positive_factor=positive if self.n_classes == 2 else 1.0,
             share=share,
-            constrained=any(map(params.get, others)) or params["data_sample_strategy"] == "goss",
         )
 
     def trace(self, X: Any) -> tuple[Array, Array]:
@@ -218,15 +200,6 @@ class LightGBM(Booster):
 class XGBoost(Booster):
     """``XGBClassifier`` and ``XGBRegressor``."""
 
-    supported: ClassVar = {
-        "objective": (
-            *(None, "binary:logistic", "multi:softprob", "multi:softmax"),
-            *("reg:squarederror", "count:poisson", "reg:gamma", "reg:tweedie"),
-        ),
-        "booster": (None, "gbtree"),
-        "num_parallel_tree": (None, 1),
-        "multi_strategy": (None, "one_output_per_tree"),
-    }
     single = True
 
     def __init__(self, model: Any) -> None:
@@ -259,7 +232,6 @@ class XGBoost(Booster):
             longest=float(params["max_delta_step"]) or math.inf,
             positive_factor=extras["scale_pos_weight"] if self.n_classes == 2 else 1.0,
             share=float(params["subsample"]),
-            constrained="1" in params["monotone_constraints"],
         )
 
     def trace(self, X: Any) -> tuple[Array, Array]:
@@ -268,17 +240,17 @@ class XGBoost(Booster):
 
     @property
     def fits_start(self) -> bool:
-        return self.model.base_score is None
+        fitted = self._config["learner_model_param"].get("boost_from_average")
+        return self.model.base_score is None or fitted == "1"  # load_model sets base_score
 
     def start(self, X: Any, level: Array) -> Array:
         return self._base(X, _sum_leaves(self.model.apply(X), self._values, self._width)[1])
 
-    def start_moves(self, start: Array, of_level: Array, of_mean: Array) -> Array:
-        # Several classes start from centred logits. In a model from version 3.1 they start from
-        # their shares, and in an older one from 0.5 each. The sum tells which.
-        if self.n_classes > 2 and start.sum() > 0.5:
-            of_level = of_mean * (start.sum() < 1.25)
-        return super().start_moves(start, of_level, of_mean)
+    def other_starts(self) -> list[tuple[Callable[[Array], Array], bool]]:
+        if self.n_classes > 2:  # the shares in version 3.1, and a constant before that
+            return [(lambda mean: mean, False), (lambda mean: 0 * mean + 0.5, False)]
+        # One Newton step from 0: under scale_pos_weight, and always before version 3.
+        return [(lambda mean: 4 * mean - 2, True)] * (self.n_classes == 2)
 
     def _base(self, X: Any, sums: Array) -> Array:
         """What the scores have beyond the leaves. Its stored form differs between versions."""

@@ -6,6 +6,7 @@ its change has left it. The second is linear, and one backward pass over the rou
 rows at once, at a cost of rounds x rows for each query.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,8 +54,11 @@ class Boosting(Ensemble):
         self._target = rows.target
         full = rows.weight * booster.class_weights(rows.codes[rows.fitted])[rows.codes]
         self._sign = np.where(rows.inside, -1.0, 1.0)[:, None]
-        start, self._start_moves = self._start(rows, full[:, None])
-        full = np.where(rows.codes == 1, rule.positive_factor * full, full)[:, None]
+        plain, full = (
+            full[:, None],
+            np.where(rows.codes == 1, rule.positive_factor * full, full)[:, None],
+        )
+        start, self._start_moves = self._start(rows, plain, full)
         self._weight, self._change = full * rows.inside[:, None], self._sign * full
         self._learned = np.flatnonzero(self._weight)
 
@@ -69,12 +73,12 @@ class Boosting(Ensemble):
         numbers = self._leaves(marks_of(leaves, scores))
         self._own, self._final = self._start_moves.copy(), scores[-1]
         self._rounds: list[Round] = []
-        moves, agreement = np.empty(scores.shape), np.empty(len(scores))
+        moves, agreement = np.empty(scores.shape), np.empty(len(scores), dtype=bool)
         for stage, size in enumerate(self._leaves.sizes):
             before = scores[stage - 1] if stage else np.broadcast_to(start, scores[0].shape)
             step = (scores[stage] - before) / rule.rate
             moves[stage], agreement[stage] = self._follow(numbers[stage], size, before, step)
-        self.follows_rows = self._agrees(agreement)
+        self.follows_rows = bool(agreement.all()) if rule.share == 1 else None
 
         self._first = np.cumsum([0, *self._leaves.sizes])
         columns = (numbers + self._first[:-1, None, None]).transpose(1, 0, 2)
@@ -112,7 +116,7 @@ class Boosting(Ensemble):
         before, after = (likelihood.mean(to_tensor(f, CPU)) for f in (scores, scores + moved))
         return to_numpy(after - before)
 
-    def _start(self, rows: Rowset, full: Array) -> tuple[Array, Array]:
+    def _start(self, rows: Rowset, plain: Array, raised: Array) -> tuple[Array, Array]:
         """The score before any tree ``(C,)``, and how each row's change moves it ``(n, C)``."""
         likelihood, booster = self._rule.likelihood, self._booster
 
@@ -121,15 +125,21 @@ class Boosting(Ensemble):
             centre = likelihood.competing and booster.centred
             return level - level.mean(-1, keepdims=True) if centre else level
 
-        weight, change = full * rows.inside[:, None], self._sign * full
-        mean = (weight * rows.target).sum(0) / weight.sum()
-        with np.errstate(all="ignore"):  # the only row of a class has no finite effect
-            level = best(mean)
-            shift = change * (rows.target - mean) / (weight.sum() + change)
-            found = (level, best(mean + shift) - level, shift)
-        level, moves, shift = (np.nan_to_num(each, posinf=0, neginf=0) for each in found)
-        start = booster.start(rows.X, level)
-        return start, booster.start_moves(start, moves, shift)
+        def fitted(rule: Callable[[Array], Array], full: Array) -> tuple[Array, Array]:
+            weight, change = full * rows.inside[:, None], self._sign * full
+            mean = (weight * rows.target).sum(0) / weight.sum()
+            with np.errstate(all="ignore"):  # the only row of a class has no finite effect
+                moves = rule(mean + change * (rows.target - mean) / (weight.sum() + change)) - rule(
+                    mean
+                )
+                level, moves = (np.nan_to_num(x, posinf=0, neginf=0) for x in (rule(mean), moves))
+            return level, moves
+
+        usual = fitted(best, plain)
+        others = [fitted(rule, raised if more else plain) for rule, more in booster.other_starts()]
+        start = booster.start(rows.X, usual[0])
+        moves = min([usual, *others], key=lambda found: np.abs(found[0] - start).max())[1]
+        return start, moves * booster.fits_start
 
     def _derivatives(self, scores: Array, nudge: float = 0.0) -> tuple[Array, Array]:
         """Each output's residual and its own curvature. A class is taken against all the others."""
@@ -143,8 +153,8 @@ class Boosting(Ensemble):
         residual, curvature = to_numpy(torch.stack(both)).reshape(2, *scores.shape)
         return residual, curvature
 
-    def _follow(self, leaf: Array, size: int, before: Array, step: Array) -> tuple[Array, float]:
-        """Take in one round. Return each row's move of its leaves, and ``_agreement``."""
+    def _follow(self, leaf: Array, size: int, before: Array, step: Array) -> tuple[Array, bool]:
+        """Take in a round. Return each row's move of its leaves, and whether the rows give them."""
         rule, weight, change = self._rule, self._weight, self._change
         factor = rule.curvature_factor
 
@@ -159,23 +169,27 @@ class Boosting(Ensemble):
             options = np.array(rule.penalties)[:, None]
             penalty = options[np.abs(_value(rule, pull, bend + options) - real).argmin(0), 0]
         bend = bend + penalty
-        value = _value(rule, pull, bend)
+        # A tree with too little curvature for one leaf is 0, and stays so whatever a row does.
+        live = (real != 0) | (np.bincount(leaf.ravel(), minlength=size) < len(leaf))
+        value = live * _value(rule, pull, bend)
         # A row's score is rounded too, and a class's probability is rounded near 1.
         size_of_scores = np.abs(before) * (1 if self._booster.single else _DOUBLE / _SINGLE)
         slack = total(size_of_scores * curvature + rule.likelihood.classifies)
         slack = _SINGLE_SUM * total(np.abs(residual)) + _SINGLE * slack / min(1, rule.rate)
-        agreement = self._agreement(value, real, bend, slack)
+        agreement = bool((np.abs(value - real) * bend <= slack).all())
 
-        value, bend, pull = value[leaf], bend[leaf], pull[leaf]
+        value, bend, pull, live = value[leaf], bend[leaf], pull[leaf], live[leaf]
         bent = self._derivatives(before, _NUDGE)[1] - self._derivatives(before, -_NUDGE)[1]
         slope = -weight * (curvature + factor * value * bent / (2 * _NUDGE))
         free = (bend > 0) & (np.abs(pull) >= rule.l1 / rule.share) & (np.abs(value) < rule.longest)
-        slope = np.where(free, rule.rate * slope / np.where(free, bend, 1), 0)
+        slope = np.where(free & live, rule.rate * slope / np.where(free, bend, 1), 0)
 
         own_residual, own_curvature = self._derivatives(before + self._own)
         pull = pull - weight * residual + (weight + change) * own_residual
         left = bend - factor * (weight * curvature - (weight + change) * own_curvature)
-        move = rule.rate * (_value(rule, pull, np.where(left > _EMPTY * bend, left, 0)) - value)
+        move = (
+            live * rule.rate * (_value(rule, pull, np.where(left > _EMPTY * bend, left, 0)) - value)
+        )
 
         probability, own = None, self._own
         if rule.likelihood.competing:
@@ -191,22 +205,6 @@ class Boosting(Ensemble):
         )
         # The backward pass adds the row's answer to its own move, which is in the move already.
         return move - slope * own, agreement
-
-    def _agreement(self, value: Array, real: Array, bend: Array, slack: Array) -> float:
-        """1 if the rows give every leaf its real value, and about 0 if they are unrelated.
-
-        Where that cannot be exact, it is the slope of the one on the other. Noise that a tree
-        fitted raises that slope only if the rows are its own.
-        """
-        if (np.abs(value - real) * bend <= slack).all():
-            return 1.0
-        if self._rule.share == 1 and not self._rule.constrained:
-            return -np.inf
-        return float(bend @ (value * real) / max(bend @ real**2, 1e-300))
-
-    def _agrees(self, agreement: Array) -> bool:
-        least = 0.25 if self._rule.constrained else 0.7
-        return bool(agreement.min() > -np.inf and np.median(agreement) > least * self._rule.share)
 
     def _backward(self, leaves: Array, seeds: Array) -> Array:
         """The move ``(n, m)`` of ``seeds . scores`` at m queries, whose leaves are given."""

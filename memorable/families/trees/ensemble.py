@@ -38,8 +38,9 @@ class Ensemble(ABC):
     out, and any other is put in.
     """
 
-    #: Whether the leaves hold the values that these rows would give them.
-    follows_rows: bool
+    #: Whether the leaves hold the values that these rows give them. ``None`` if that cannot be
+    #: told, because each tree saw some of the rows, and which is not public.
+    follows_rows: bool | None
 
     @abstractmethod
     def effects(self, X: Any, directions: Array | None = None) -> Array:

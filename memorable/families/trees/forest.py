@@ -53,15 +53,14 @@ class Forest(Ensemble):
         expected = (chance * (odds * unit > 0))[rows.fitted[n_drawn:]].sum() * n_trees
         counted = n_drawn <= n_fitted and expected <= _UNLUCKY * model.bootstrap
 
-        moves, self.follows_rows = np.empty((n, n_trees, width)), True
+        moves, holds = np.empty((n, n_trees, width)), True
         for position, tree in enumerate(trees):
             leaf, count = leaves[:, position], counts[position]
             scale = unit * self._class_factors(tree, rows, count * unit)
-            self.follows_rows &= _holds(tree, leaf, count * scale, target)
+            holds &= _holds(tree, leaf, count * scale, target)
             moves[:, position] = _moves(tree, leaf, count * scale, times * scale, target)
         moves *= (chance / n_trees)[:, None, None]
-        self.follows_rows |= model.monotonic_cst is not None  # that clips the leaves
-        self.follows_rows &= bool(counted)
+        self.follows_rows = holds and bool(counted)
 
         self._first_nodes = np.cumsum([0, *(tree.node_count for tree in trees)])
         self._values = np.concatenate([_values(tree) for tree in trees]) / n_trees

@@ -6,6 +6,7 @@ from memorable.families.trees import boosters
 from memorable.families.trees.boosting import Boosting
 from memorable.families.trees.ensemble import Ensemble, Rowset
 from memorable.families.trees.forest import Forest
+from memorable.families.trees.settings import library
 
 # A subclass may fit in another way, so a class counts only under its own name and package.
 _FORESTS = ("sklearn.RandomForest", "sklearn.ExtraTrees")
@@ -15,26 +16,16 @@ _BOOSTERS: dict[str, type[boosters.Booster]] = {
     "lightgbm.LGBM": boosters.LightGBM,
     "xgboost.XGB": boosters.XGBoost,
 }
-_MEANS = {"criterion": ("gini", "entropy", "log_loss", "squared_error", "friedman_mse", "poisson")}
 
 
 def _name(model: Any) -> str:
     name = type(model).__name__.removesuffix("Classifier").removesuffix("Regressor")
-    return f"{type(model).__module__.partition('.')[0]}.{name}"
+    return f"{library(model)}.{name}"
 
 
 def is_ensemble(model: Any) -> bool:
     """Whether this is one of the known classes, whatever its parameters."""
     return _name(model) in (*_FORESTS, *_BOOSTERS)
-
-
-def obstacle(model: Any) -> str | None:
-    """The parameter of an ensemble that leaves it with no formula, if there is one."""
-    params, name = model.get_params(deep=False), _name(model)
-    for key, values in (_MEANS if name in _FORESTS else _BOOSTERS[name].supported).items():
-        if params.get(key) not in values:
-            return f"{key}={params[key]!r}"
-    return None
 
 
 def read_ensemble(model: Any, rows: Rowset, log_floor: float | None) -> Ensemble:

@@ -67,7 +67,8 @@ def test_every_method_gives_what_it_gives_for_arrays(module, form, hessian):
     queries, new = form(X[:5] + 1, y[:5]), form(X[5:8] - 1, y[5:8])
     for found, expected in [
         (model.diagnostics().astype(float), plain.diagnostics().astype(float)),
-        (model.influence(queries), plain.influence(X[:5] + 1, y[:5])),
+        (model.influence(queries), plain.influence(X[:5] + 1)),
+        (model.influence(queries, y[:5]), plain.influence(X[:5] + 1, y[:5])),
         (model.score(queries), plain.score(X[:5] + 1, y[:5])),
         (model.score_rows(new), plain.score_rows(X[5:8] - 1, y[5:8])),
         *[
@@ -88,7 +89,7 @@ def test_every_job_takes_them(module, form, tmp_path):
     def answers(net, train, test, query):
         test = {"X_test": test[0], "y_test": test[1]}
         damage = {"fractions": [0.2], "n_random": 1, "criteria": "residual", "random_state": 0}
-        data = {"X": train[0], "y": train[1], "X_query": test["X_test"], "y_query": test["y_test"]}
+        data = {"X": train[0], "y": train[1], "X_query": test["X_test"], "y_query": y[:9]}
         settings = {"n_subsets": 2, "n_validation": 0, "engine": "joblib", "checkpoint": tmp_path}
         return [
             memorable.find_label_issues(net, *train).score,
