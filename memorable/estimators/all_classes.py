@@ -25,7 +25,7 @@ class WithAllClasses(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:
         """One of the classes that were seen."""
-        return np.take(self.seen, np.searchsorted(self.model.classes_, self.model.predict(X)))
+        return np.asarray(self.seen[np.searchsorted(self.model.classes_, self.model.predict(X))])
 
     @_has("predict_proba")  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Array:

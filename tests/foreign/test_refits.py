@@ -308,11 +308,10 @@ def test_a_flip_that_the_solver_makes_is_no_flip_set():
         find_flip_set(early, X, y, query=X[row])
 
 
-def test_least_squares_with_columns_of_wild_scales_agrees_with_its_refits_or_says_why_not():
+def test_least_squares_with_columns_of_wild_scales_is_not_taken_for_the_exact_solution():
     rng = np.random.default_rng(0)
     plain = rng.normal(size=(60, 4))
     X, y = plain * [1e9, 1, 1e-3, 1e-6], plain.sum(1) + rng.normal(size=60)
     theirs = LinearRegression().fit(X, y)
-    effects = from_fitted(theirs, X, y).influence(X[:5])[:, 7]
-    without = LinearRegression().fit(np.delete(X, 7, 0), np.delete(y, 7))
-    assert_allclose(effects, theirs.predict(X[:5]) - without.predict(X[:5]), rtol=1e-3)
+    with pytest.raises(ValueError, match="different scales"):
+        from_fitted(theirs, X, y).loo_predict()

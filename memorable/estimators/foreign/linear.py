@@ -13,7 +13,7 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 from memorable.devices import Array, to_numpy, to_tensor
-from memorable.estimators.foreign import objectives
+from memorable.estimators.foreign import objectives, wrapped
 from memorable.estimators.foreign.adoption import Adoption, Kind
 from memorable.estimators.foreign.linear_trainer import AveragedLoss, PenalisedIntercept
 from memorable.estimators.linear import LinearModel
@@ -130,6 +130,13 @@ def adopt(fitted: Any, X: Any, y: Any, weight: Array | None, params: Params) -> 
         return "its coefficients are not those that they give"
 
     distance, caution = _distance(fit, solved.optimum), None
+    if (
+        distance > _STOPPED_SHORT
+        and getattr(fitted, "rank_", np.inf) < fit.coef.shape[1]
+        and not mismatch()
+    ):
+        why = "columns of such different scales that its solver ignores some"
+        return wrapped.adopt(fitted, X, y, weight, params, why)
     if distance > _STOPPED_SHORT:
         caution = ConvergenceWarning(
             f"This {name} stopped short of its optimum: its outputs are off by {distance:.0%} of "

@@ -89,7 +89,7 @@ def adopt(fitted: Any, X: Any, y: Any, weight: Array | None, params: Params) -> 
     regresses = isinstance(criterion, nn.MSELoss)
     given = as_arrays(X)
     parts = net.get_split_datasets(given, y)
-    losses = [None if part is None else _mean_loss(net, part) for part in parts]
+    losses = [None if part is None else _mean_loss(net, part, part is parts[0]) for part in parts]
     weight = np.zeros(n_rows)
     weight[getattr(parts[0], "indices", slice(None))] = 1
     n_trained, weight = int(weight.sum()), weight * _class_weights(criterion, np.asarray(y))
@@ -146,11 +146,11 @@ def _weight_decay(optimizer: Any) -> float:
     return 0.0 if len(decays) > 1 or isinstance(optimizer, torch.optim.AdamW) else decays.pop()
 
 
-def _mean_loss(net: Any, rows: Any) -> float:
+def _mean_loss(net: Any, rows: Any, training: bool) -> float:
     """As the history records it."""
-    batches = net.get_iterator(rows)
-    total = sum(float(net.validation_step(each)["loss"]) * len(each[1]) for each in batches)
-    return total / len(rows)
+    batches = net.get_iterator(rows, training=training)
+    found = np.array([(float(net.validation_step(x)["loss"]), len(x[1])) for x in batches])
+    return float(np.average(found[:, 0], weights=found[:, 1]))
 
 
 def _mismatch(

@@ -2,7 +2,7 @@
 
 import copy
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from sklearn.base import is_classifier
@@ -21,7 +21,7 @@ from memorable.estimators.refit import Params, as_trained
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.families import trees
 from memorable.fit import Data, Trainer
-from memorable.fit.baseline import Match, match_of
+from memorable.fit.baseline import Match, baseline, match_of
 from memorable.likelihoods import Gaussian, Likelihood, categorical
 from memorable.rows import count_rows, like_training, row_index
 from memorable.validation import (
@@ -132,6 +132,10 @@ def adopt(
         return Adoption(model, settled=lambda: True)
     match = match_of(fit)
     if follows is False and match is Match.EXACT:  # so the rows are right, and the formula is not
+        again = cast(TreeFit, baseline(fit))
+        if again.ensemble.follows_rows:  # a booster from a file had lost some of its settings
+            model._keep(again)
+            return Adoption(model, settled=lambda: True)
         return adopt(fitted, X, y, weight, params, "leaves that its formula does not reproduce")
     if follows is False or match is Match.OFF:
         return Adoption(model, lambda: "its leaves do not hold the values that they give")

@@ -261,7 +261,8 @@ def _warn_if_padding_counts(network: Network, X: Any) -> None:
     if mask[row, 0] or not mask[row].any():  # only padding on the left moves the tokens
         return
     with suppress(RuntimeError):  # the module takes rows of one length only
-        if not _agree(*(_outputs(network, each)[-1][1].float() for each in (bare, padded))):
+        alone, among = (_outputs(network, each)[-1][1].float() for each in (bare, padded))
+        if not _agree(alone, among):
             warnings.warn(
                 "A row's output depends on how far it is padded on the left, so its scores hold "
                 "for this padding alone. Pad on the right, or give the module position_ids.",
