@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from memorable import migration
-
 if TYPE_CHECKING:  # what type checkers and editors see
     from memorable.applications.continual import MemorablePast as MemorablePast
     from memorable.applications.damage import memory_damage as memory_damage
@@ -46,8 +44,6 @@ _MODULES = {
 }
 
 __all__ = list(_MODULES)
-
-migration.serve_retired_modules()
 
 
 def __getattr__(name: str) -> Any:

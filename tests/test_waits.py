@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memorable import MemorableGLM, MemorableLogistic, MemorableRidge
-from memorable.families.gp.elbo import Objective as Elbo
+from memorable.families.gp.elbo import Elbo
 from memorable.families.linear.objective import Objective
 from memorable.fit import StackPlan
 from memorable.posterior.inversion import inverse_from_factor

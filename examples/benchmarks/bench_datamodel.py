@@ -75,13 +75,13 @@ def logistic(args):
 
 def penalty(args):
     """The penalty averaged over its posterior, against one chosen by leave-one-out."""
-    from memorable.datamodel.subsets import Sampler, Stream
+    from memorable.datamodel.subsets import Sampler, Use
 
     data, estimator = digits(), MemorableLogistic(device=args.device)
     truth = datamodel(estimator, data, args, n_subsets=2048).weights_
     for n_subsets in (64, 512):
         model = datamodel(estimator, data, args, weight_estimator="regression", n_subsets=n_subsets)
-        masks = Sampler(0, Stream.SUBSETS, 500, 0.5, False, 1).masks(0, n_subsets)[:, 0]
+        masks = Sampler(0, Use.SUBSETS, 500, 0.5, False, 1).masks(0, n_subsets)[:, 0]
         peer = RidgeCV(np.logspace(-3, 6, 37), alpha_per_target=True)
         peer.fit(masks, model._progress.tally.equations()[1])
         ours, theirs = (

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from memorable.applications.draws import draw, turns
 from memorable.devices import Array, to_numpy, to_tensor
-from memorable.fit import Fit
+from memorable.fit import HasPosterior
 from memorable.likelihoods import Likelihood
 from memorable.posterior.jacobians import Block, joined
 from memorable.posterior.kronecker import Kronecker
@@ -74,7 +74,7 @@ def cover(
 
 
 def covering_rows(
-    fit: Fit,
+    fit: HasPosterior,
     rows: Array,
     codes: Array,
     importance: Array,
@@ -124,7 +124,7 @@ def _pools(
     ]
 
 
-def _misfit(fit: Fit) -> Misfit:
+def _misfit(fit: HasPosterior) -> Misfit:
     """For every row of a fit, with a reach that is yet to be multiplied by the row's spread.
 
     A regressor's residuals are scaled to a mean square of 1 for each target.
@@ -149,7 +149,7 @@ def directions(likelihood: Likelihood, latent: Tensor, codes: Array) -> Tensor:
     return likelihood.margin_gradient(latent, to_tensor(likelihood.encode(codes), latent.device))
 
 
-def correlations(fit: Fit, rows: Array, codes: Array) -> tuple[Array, Array]:
+def correlations(fit: HasPosterior, rows: Array, codes: Array) -> tuple[Array, Array]:
     """The rows' posterior correlations and standard deviations, along their ``directions``.
 
     The covariance itself would favour the outliers, whose labels a model then has to learn from.

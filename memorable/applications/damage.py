@@ -5,20 +5,19 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from sklearn.base import clone, is_classifier
-from sklearn.metrics import check_scoring
-from sklearn.utils import check_consistent_length, check_random_state, indexable
+from sklearn.base import BaseEstimator, clone, is_classifier
+from sklearn.metrics import accuracy_score, check_scoring, r2_score
+from sklearn.utils import check_consistent_length, check_random_state, get_tags, indexable
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm.auto import tqdm
 
-from memorable.applications.retrained import Retrained
 from memorable.devices import Array
 from memorable.estimators.base import scoring_on_demand
-from memorable.estimators.pipelines import is_fitted
 from memorable.estimators.refit import refit
-from memorable.estimators.unwrap import Subject, final_model, unwrap
+from memorable.estimators.unwrap import Parts, Subject, unwrap
 from memorable.families.net.randomness import undisturbed
-from memorable.fit import CRITERIA, Fit
+from memorable.fit import CRITERIA, Fit, HasScores, require
 from memorable.fit.baseline import baseline
 from memorable.ranking import top_rows
 from memorable.rows import count_rows, in_row_order, like_training, own_copy
@@ -123,7 +122,8 @@ def memory_damage(
     """
     import pandas as pd
 
-    template = final_model(estimator)
+    parts = Parts.of(estimator, sample_weight)
+    template = parts.model
     criteria, shares, orders = _criteria(criteria), _shares(fractions), _listed(orders)
     for order in orders:
         check_option("Each of orders", order, ("most", "least"))
@@ -143,21 +143,21 @@ def memory_damage(
     check_consistent_length(X_test, y_test)
     scoring = scoring or ("accuracy" if is_classifier(template) else "r2")
     scorer, generator = check_scoring(template, scoring), check_random_state(random_state)
-    if not freeze and (X is None or y is None or is_fitted(estimator)):
+    if not freeze and (X is None or y is None or parts.fitted):
         # A fitted model does not say which sample weights it was given, so a clone could differ.
         raise ValueError("freeze=False needs an unfitted estimator, X and y.")
 
-    subject = unwrap(estimator, X, y, sample_weight)
-    criteria = _usual_criteria(subject.fit) if criteria is None else criteria
-    trial = _Trial(subject, scorer, X_test, y_test)
+    subject = unwrap(parts, X, y)
+    criteria = _usual_criteria(require(subject.fit, HasScores)) if criteria is None else criteria
+    trial = _Removal(subject, scorer, X_test, y_test)
     trial.score(Retrained(subject, subject.fit))  # a bad test set fails before any retraining
     if not freeze:
         weight = None if sample_weight is None else check_sample_weight(sample_weight, len(y))
         X, y = indexable(X, y)
-        trial = _Trial(
+        trial = _Removal(
             subject, scorer, like_training(X_test, X), y_test, (clone(estimator), X, y, weight)
         )
-    elif is_fitted(estimator):
+    elif parts.fitted:
         baseline(subject.fit)  # to hear of it, if refits would be of another training
     seeded = subject.fit.trainer.stochastic or not freeze
     seeds = generator.randint(2**30, size=max(n_random, n_repeats)).tolist()
@@ -188,7 +188,7 @@ def memory_damage(
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Removal:
     """Retrains without some rows, and scores. It is sent to the workers."""
 
     subject: Subject
@@ -216,7 +216,7 @@ def _listed(values: Any) -> list[Any]:
     return list(values) if np.iterable(values) and not isinstance(values, str) else [values]
 
 
-def _usual_criteria(fit: Fit) -> dict[str, Array | None]:
+def _usual_criteria(fit: HasScores) -> dict[str, Array | None]:
     usual = ["residual", "leverage"] + ([] if fit.likelihood.quadratic else ["lambda"])
     if not fit.criteria:
         raise ValueError(
@@ -272,3 +272,34 @@ def _first(ranking: Array, share: float, groups: Array | None) -> Array:
         return ranking[: min(round(share * len(ranking)), len(ranking) - 1)]
     own = groups[ranking]
     return np.concatenate([_first(ranking[own == group], share, None) for group in np.unique(own)])
+
+
+def _method(name: str) -> Callable[..., Array]:
+    def call(self: "Retrained", X: Any) -> Array:
+        return self.refit.predict(self.subject.rows(X), name)
+
+    call.__name__ = name
+    method: Callable[..., Array] = available_if(lambda self: name in self.refit.methods)(call)
+    return method
+
+
+class Retrained(BaseEstimator):  # type: ignore[misc]
+    """The user's fitted steps, then a refit."""
+
+    def __init__(self, subject: Subject, refit: Fit) -> None:
+        self.subject, self.refit = subject, refit
+        if refit.likelihood.classifies:
+            self.classes_ = refit.data.classes
+
+    predict = _method("predict")
+    predict_proba = _method("predict_proba")
+    predict_log_proba = _method("predict_log_proba")
+    decision_function = _method("decision_function")
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy, or R²."""
+        metric = accuracy_score if self.refit.likelihood.classifies else r2_score
+        return float(metric(y, self.predict(X), sample_weight=sample_weight))
+
+    def __sklearn_tags__(self) -> Any:
+        return get_tags(self.subject.model)

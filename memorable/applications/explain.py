@@ -7,9 +7,9 @@ from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
 from memorable.datamodel import LocalDatamodel
-from memorable.datamodel.running.learners import can_freeze
 from memorable.devices import Array
-from memorable.estimators.unwrap import by_position, final_model, require_formula, unwrap
+from memorable.estimators.unwrap import Parts, by_position, unwrap
+from memorable.fit import HasEffects
 from memorable.ranking import top_rows
 from memorable.rows import count_rows, row_index
 from memorable.validation import check_number
@@ -78,10 +78,11 @@ def explain_prediction(
         if y_query is not None:
             raise ValueError("A datamodel takes y_query when it is fitted, not here.")
         return _from_datamodel(estimator, X, y, query, k, target)
-    require_formula(final_model(estimator))
-    classifies = is_classifier(final_model(estimator))
+    parts = Parts.of(estimator)
+    parts.require(HasEffects)
+    classifies = is_classifier(parts.model)
     output = "margin" if classifies else "latent" if y_query is None else "loss"
-    subject = unwrap(estimator, X, y)
+    subject = unwrap(parts, X, y)
     row = subject.one_query(query)
     if y_query is not None:
         y_query = np.ravel(y_query) if classifies else np.reshape(y_query, (1, -1))
@@ -115,8 +116,8 @@ def _from_datamodel(
             "This datamodel has weights for groups, not rows. Read weights_[query] beside groups_."
         )
     rows, index = datamodel.candidates_, row_index(X)
-    if can_freeze(datamodel.estimator_):
-        subject = unwrap(datamodel.estimator_, X, y)
+    if (parts := Parts.of(datamodel.estimator_)).can_freeze:
+        subject = unwrap(parts, X, y)
         y, index = subject.fit.data.y, subject.index
     for name, given in (("X", X), ("y", y)):
         if given is not None and count_rows(given) <= rows.max():

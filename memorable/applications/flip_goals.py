@@ -11,8 +11,8 @@ from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.estimators.pipelines import is_sampler
 from memorable.estimators.unwrap import Subject
 from memorable.families.linear.trainer import LinearFit
-from memorable.fit import Fit
-from memorable.fit.group_removal import GroupRemoval
+from memorable.fit import HasPosterior, require
+from memorable.fit.group_removal import GroupSteps
 from memorable.fit.groups import Groups
 from memorable.rows import Rows
 from memorable.validation import check_number, encode_labels
@@ -26,20 +26,20 @@ class Goal(ABC):
     queries: Rows
 
     @abstractmethod
-    def value(self, fit: Fit) -> Any:
+    def value(self, fit: HasPosterior) -> Any:
         """What the user sees flip."""
 
     @abstractmethod
-    def gaps(self, fit: Fit) -> tuple[Array, Array]:
+    def gaps(self, fit: HasPosterior) -> tuple[Array, Array]:
         """The gap of each way ``(R,)``, and its gradient in the latent ``(R, C)``."""
 
-    def describe(self, before: Fit, after: Fit) -> str:
+    def describe(self, before: HasPosterior, after: HasPosterior) -> str:
         """What a refit changes, in words."""
         values = self.value(before), self.value(after)
         shown = [f"{each:.4g}" if isinstance(each, float) else repr(each) for each in values]
         return f"the {self.name} from {shown[0]} to {shown[1]}"
 
-    def effects(self, fit: Fit, groups: Groups | None) -> Array:
+    def effects(self, fit: HasPosterior, groups: Groups | None) -> Array:
         """Each way's gap with each row or group minus without it, ``(R, n)`` or ``(R, G)``.
 
         They only rank, so an undefined row counts as 0, and an undefined group as its rows' sum.
@@ -53,9 +53,7 @@ class Goal(ABC):
         if groups is None:
             return by_row
         summed = np.stack([groups.totals(each) for each in by_row])
-        if not fit.has_scores:
-            return summed
-        parts = GroupRemoval.by_steps(fit, groups).effects(self.queries)
+        parts = GroupSteps.of(fit, groups).effects(self.queries)
         whole = np.hstack([on_gaps(effects) for _, effects in parts])
         return np.where(np.isnan(whole), summed, whole)
 
@@ -68,10 +66,10 @@ class OtherClass(Goal):
     predicted: int
     wanted: int | None
 
-    def value(self, fit: Fit) -> Any:
+    def value(self, fit: HasPosterior) -> Any:
         return fit.predict(self.queries, "predict").tolist()[0]
 
-    def gaps(self, fit: Fit) -> tuple[Array, Array]:
+    def gaps(self, fit: HasPosterior) -> tuple[Array, Array]:
         log_p = fit.predict(self.queries, "predict_log_proba")[0]
         each = np.eye(len(log_p))
         if self.wanted is None:
@@ -92,16 +90,16 @@ class OtherSide(Goal):
     #: 1 if the value starts above the threshold, and -1 if below.
     side: float = 1.0
 
-    def value(self, fit: Fit) -> Any:
+    def value(self, fit: HasPosterior) -> Any:
         if fit.likelihood.classifies:
             return float(fit.predict(self.queries, "predict_proba")[0, 1])
         return float(fit.predict(self.queries, "predict").ravel()[self.output])
 
-    def gaps(self, fit: Fit) -> tuple[Array, Array]:
+    def gaps(self, fit: HasPosterior) -> tuple[Array, Array]:
         way = self.side * np.eye(fit.data.target.shape[1])[[self.output]]
         return np.array([self.side * self._excess(fit)]), way
 
-    def _excess(self, fit: Fit) -> float:
+    def _excess(self, fit: HasPosterior) -> float:
         """How far the value is above the threshold, on the scale of the latent."""
         latent = fit.predictive_latent(fit.latent(self.queries), lambda: fit.variance(self.queries))
         return float(latent[0, self.output]) - _on_latent_scale(fit, self.threshold)
@@ -114,10 +112,10 @@ class CoefficientSide(OtherSide):
     name = "coefficient"
     feature: int = 0
 
-    def value(self, fit: Fit) -> Any:
+    def value(self, fit: HasPosterior) -> Any:
         return float(cast(LinearFit, fit).coef[self.output, self.feature])
 
-    def _excess(self, fit: Fit) -> float:
+    def _excess(self, fit: HasPosterior) -> float:
         return float(self.value(fit) - self.threshold)
 
 
@@ -125,7 +123,7 @@ def choose_goal(
     subject: Subject, query: Any, coefficient: Any, threshold: float | None, target: Any
 ) -> Goal:
     """The goal that the arguments of ``find_flip_set`` describe."""
-    model, fit = subject.model, subject.fit
+    model, fit = subject.model, require(subject.fit, HasPosterior)
     if coefficient is not None:
         feature, probes = _feature(subject, coefficient), np.zeros((2, model.n_features_in_))
         probes[0, feature] = 1
@@ -153,11 +151,11 @@ def choose_goal(
     return replace(goal, side=side)
 
 
-def _on_latent_scale(fit: Fit, mean: float) -> float:
+def _on_latent_scale(fit: HasPosterior, mean: float) -> float:
     return float(fit.likelihood.link(to_tensor([mean], CPU)))
 
 
-def _output(fit: Fit, target: Any) -> int:
+def _output(fit: HasPosterior, target: Any) -> int:
     n_outputs = fit.data.target.shape[1]
     if n_outputs == 1:
         if target is not None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from memorable.applications.flip_goals import Goal
 from memorable.devices import Array
-from memorable.fit import Fit
+from memorable.fit import HasPosterior
 from memorable.fit.groups import Groups
 from memorable.ranking import top_rows
 
@@ -17,10 +17,10 @@ _POLISHED = 16
 
 
 @dataclass
-class Search:
+class FlipSearch:
     """A greedy search in which every verdict comes from a real refit."""
 
-    fit: Fit
+    fit: HasPosterior
     goal: Goal
     groups: Groups | None
     #: The seeds under which a flip must hold, besides the model's own.
@@ -29,7 +29,7 @@ class Search:
     n_refits: int = 0
     least_gap: float = math.inf
     #: The refit without the last set that flipped, which is the smallest.
-    flipped: Fit | None = None
+    flipped: HasPosterior | None = None
 
     def run(self, free: Array, budget: int) -> Array:
         """A set that flips, or no units."""
@@ -48,7 +48,7 @@ class Search:
             return units
         return np.concatenate([self.groups.rows(unit) for unit in units.tolist()])
 
-    def _next_units(self, current: Fit, free: Array, n_gone: int, budget: int) -> Array:
+    def _next_units(self, current: HasPosterior, free: Array, n_gone: int, budget: int) -> Array:
         """Half of the units that the formula says are still needed, on the most promising way."""
         plans, room = [], budget - n_gone
         effects = self.goal.effects(current, self.groups)
@@ -78,7 +78,7 @@ class Search:
                 return self._polish(fewer)
         return units
 
-    def _has_flipped(self, units: Array, refit: Fit | None = None) -> bool:
+    def _has_flipped(self, units: Array, refit: HasPosterior | None = None) -> bool:
         refit = refit or self._refit(units)
         gap = float(self.goal.gaps(refit)[0].min())
         self.least_gap = min(self.least_gap, gap)
@@ -88,13 +88,13 @@ class Search:
         self.flipped = refit
         return True
 
-    def _refit(self, units: Array, seed: int | None = None) -> Fit:
+    def _refit(self, units: Array, seed: int | None = None) -> HasPosterior:
         self.n_refits += 1
         self.progress.update()
         return self.fit.without(self.rows_of(units), seed)
 
 
-def _spare(fit: Fit, units: Array, groups: Groups | None) -> Array:
+def _spare(fit: HasPosterior, units: Array, groups: Groups | None) -> Array:
     """The leading units that can go together: a row of each class, or two in all, must stay."""
     codes, present = fit.data.codes, fit.weight > 0
     classes = [present] if codes is None else [present & (codes == c) for c in np.unique(codes)]

@@ -11,12 +11,13 @@ from sklearn.utils import check_random_state
 from tqdm.auto import tqdm
 
 from memorable.applications.flip_goals import CoefficientSide, choose_goal
-from memorable.applications.flip_search import Search
+from memorable.applications.flip_search import FlipSearch
 from memorable.applications.significance import NotSignificant
 from memorable.devices import Array
 from memorable.estimators.foreign.objectives import is_linear
 from memorable.estimators.linear import LinearModel
-from memorable.estimators.unwrap import Subject, final_model, require_formula, unwrap
+from memorable.estimators.unwrap import Parts, Subject, unwrap
+from memorable.fit import HasPosterior, require
 from memorable.fit.baseline import baseline
 from memorable.fit.groups import Groups
 from memorable.rows import select_rows
@@ -154,8 +155,9 @@ def find_flip_set(
     >>> MemorableLogistic().fit(X[kept], y[kept]).predict([query])
     array([2])
     """
-    require_formula(final_model(estimator), scores=True)
-    _check_question(final_model(estimator), query, coefficient, threshold)
+    parts = Parts.of(estimator)
+    parts.require(HasPosterior)
+    _check_question(parts.model, query, coefficient, threshold)
     if isinstance(max_rows, Integral):
         check_number("max_rows", max_rows, at_least=1, integer=True)
     else:
@@ -167,8 +169,12 @@ def find_flip_set(
         raise ValueError("significance needs a coefficient, in place of query.")
     if significance is None and standard_error != "model":
         raise ValueError("standard_error needs significance, a level such as 0.05.")
-    generator, subject = check_random_state(random_state), unwrap(estimator, X, y)
-    fit, goal = baseline(subject.fit), choose_goal(subject, query, coefficient, threshold, target)
+    generator, subject = check_random_state(random_state), unwrap(parts, X, y)
+    given = require(subject.fit, HasPosterior)
+    fit, goal = (
+        require(baseline(given), HasPosterior),
+        choose_goal(subject, query, coefficient, threshold, target),
+    )
     groups = None if groups is None else subject.groups(groups)
     if significance is not None and isinstance(goal, CoefficientSide):
         goal = NotSignificant.of(fit, goal, significance, standard_error, groups)
@@ -179,11 +185,11 @@ def find_flip_set(
 
     if goal.gaps(fit)[0].min() < 0:
         raise ValueError(
-            f"A refit on all the rows already changes {goal.describe(subject.fit, fit)}, so that "
+            f"A refit on all the rows already changes {goal.describe(given, fit)}, so that "
             "hangs on the seed or the solver, and not on any rows."
         )
     with tqdm(desc="Searching", unit=" refits", delay=2, leave=False) as progress:
-        search = Search(fit, goal, groups, seeds, progress)
+        search = FlipSearch(fit, goal, groups, seeds, progress)
         removed = search.run(free, budget)
     rows, units = subject.positions[search.rows_of(removed)], "rows" if groups is None else "groups"
     if search.flipped is not None:

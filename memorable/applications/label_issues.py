@@ -17,10 +17,9 @@ from memorable.applications.labels.folds import (
 from memorable.applications.labels.judgement import Judgement
 from memorable.applications.labels.one_fit import judge_fit
 from memorable.devices import Array
-from memorable.estimators.base import MemorableModel
-from memorable.estimators.pipelines import ending_in, is_fitted, is_sampler, take_apart
-from memorable.estimators.refit import Params, read_params
-from memorable.estimators.unwrap import Subject, by_position, has_loo_formula, unwrap
+from memorable.estimators.pipelines import ending_in
+from memorable.estimators.unwrap import Parts, Subject, by_position, unwrap
+from memorable.fit import HasPosterior, require
 from memorable.ranking import top_rows
 from memorable.rows import count_rows, row_index
 from memorable.samples import with_targets
@@ -112,7 +111,7 @@ def find_label_issues(
     check_number("threshold", threshold, also=[None])
     X, y = with_targets(X, y)
     if pred_probs is None:
-        return _from_estimator(estimator, X, y, cv, params, threshold)
+        return _from_estimator(Parts.of(estimator, params=params), X, y, cv, threshold)
     given, judgement = judge_probabilities(pred_probs, y, getattr(estimator, "classes_", None))
     if X is not None and count_rows(X) != len(given):
         raise ValueError(f"X has {count_rows(X):,} rows, and y has {len(given):,}.")
@@ -120,40 +119,37 @@ def find_label_issues(
 
 
 def _from_estimator(
-    estimator: Any, X: Any, y: Any, cv: Any, params: Any, threshold: float | None
+    parts: Parts, X: Any, y: Any, cv: Any, threshold: float | None
 ) -> "pd.DataFrame":
     """By the formula if there is one that is worth its time, and otherwise by folds."""
-    (steps, model), (params, weight) = take_apart(estimator), read_params(estimator, params)
-    if isinstance(model, TransformedTargetRegressor) and y is not None:
-        return _of_transformed_targets(estimator, X, y, cv, params, weight, threshold)
-    ours = isinstance(model, MemorableModel)
+    if isinstance(parts.model, TransformedTargetRegressor) and y is not None:
+        return _of_transformed_targets(parts, X, y, cv, threshold)
     # Folds judge every row, whatever rows a sampler adds or drops.
-    known = has_loo_formula(estimator, params) and not any(map(is_sampler, steps))
-    by_formula = cv is None and (ours or (known and not folds_are_cheaper(estimator, X, y)))
-    if by_formula or (ours and is_fitted(estimator)):
-        subject = unwrap(estimator, X, y, weight, params=params)
-        if cv is None and subject.fit.has_scores:
+    known = parts.has(HasPosterior) and not parts.samplers
+    by_formula = cv is None and (parts.ours or (known and not folds_are_cheaper(parts, X, y)))
+    if by_formula or (parts.ours and parts.fitted):
+        subject = unwrap(parts, X, y)
+        if cv is None and isinstance(subject.fit, HasPosterior):
             return rank_labels(subject, threshold)
         given, judgement = judge_fit_by_folds(subject, cv)
         return _plain_table((subject.positions, subject.index), given, judgement, threshold)
-    given, judgement = judge_by_folds(estimator, X, y, cv, weight, params)
+    given, judgement = judge_by_folds(parts, X, y, cv)
     return _plain_table(_positions_in(X, y), given, judgement, threshold)
 
 
 def _of_transformed_targets(
-    estimator: Any, X: Any, y: Any, cv: Any, params: Params, weight: Any, threshold: float | None
+    parts: Parts, X: Any, y: Any, cv: Any, threshold: float | None
 ) -> "pd.DataFrame":
     """Errors are judged where the regressor inside measures them, and shown in the units of y."""
-    wrapper, given = take_apart(estimator)[1], check_targets(y)
+    wrapper, given = parts.model, check_targets(y)
     inner = getattr(wrapper, "regressor_", wrapper.regressor) or LinearRegression()
     if not hasattr(wrapper, "transformer_"):
         wrapper = clone(wrapper).set_params(regressor=DummyRegressor()).fit(given, given)
     change, columns = wrapper.transformer_, given.reshape(len(given), -1)
     target = np.asarray(change.transform(columns.copy()))
     target = target[:, 0] if columns.shape[1] == 1 else target
-    bare = ending_in(estimator, inner)
-    params = params if weight is None else params | {"sample_weight": weight}
-    table = _from_estimator(bare, X, target, cv, params, threshold)
+    bare = Parts.of(ending_in(parts.estimator, inner), parts.weight, parts.params)
+    table = _from_estimator(bare, X, target, cv, threshold)
     shown = {
         side: [x for x in table.columns if x.startswith(side)] for side in ("given", "suggested")
     }
@@ -182,7 +178,7 @@ def _plain_table(
 
 def rank_labels(subject: Subject, threshold: float | None = None) -> "pd.DataFrame":
     """The table of ``find_label_issues``, from a fit's formula."""
-    fit, rows = subject.fit, (subject.positions, subject.index)
+    fit, rows = require(subject.fit, HasPosterior), (subject.positions, subject.index)
     rare = fit.leverage > _RARE * fit.leverage[subject.present].mean()
     columns = {
         "residual": fit.memorability("residual"),

@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from memorable.estimators.unwrap import by_position, unwrap
+from memorable.fit import HasEffects, require
 from memorable.fit.diagnostics import as_table
-from memorable.fit.group_removal import GroupRemoval
+from memorable.fit.group_removal import leave_out
 from memorable.fit.groups import check_refine
 from memorable.fit.metric import METRICS, Metric, group_effects, row_effects
 from memorable.memory import explaining_shortage
@@ -96,13 +97,13 @@ def metric_influence(
     fit, queries = subject.fit, subject.rows(X_test)
     measure = Metric.of(fit, queries, y_test, metric, sample_weight_test)
     if groups is None:
-        effects = row_effects(fit, queries, measure)
+        effects = row_effects(require(fit, HasEffects), queries, measure)
         order = top_rows(effects, len(effects))
         table: pd.DataFrame = by_position(
             subject.positions[order], subject.index, {"effect": effects[order]}
         )
         return table
-    removal = GroupRemoval.of(fit, subject.groups(groups), refine=refine)
+    removal = leave_out(fit, subject.groups(groups), refine=refine)
     effects = group_effects(removal, queries, measure)
     order = top_rows(effects, len(effects))
     return as_table({"group": removal.groups.labels[order], "effect": effects[order]}, order)

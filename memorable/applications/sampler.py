@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -12,12 +13,11 @@ from sklearn.utils import _safe_indexing, check_random_state, get_tags, indexabl
 from memorable.applications import coverage
 from memorable.applications.draws import blend, capped_chances, quotas, systematic_draw
 from memorable.devices import Array
-from memorable.estimators.base import MemorableModel
 from memorable.estimators.pipelines import is_fitted, is_sampler
 from memorable.estimators.refit import refit
 from memorable.estimators.state import VersionedEstimator, all_or_nothing, forget_fit
-from memorable.estimators.unwrap import Subject, final_model, require_formula, unwrap
-from memorable.fit import CRITERIA
+from memorable.estimators.unwrap import Parts, Subject, unwrap
+from memorable.fit import CRITERIA, HasPosterior, require
 from memorable.ranking import top_rows
 from memorable.samples import with_targets
 from memorable.validation import check_flag, check_number, check_option, check_sample_weight
@@ -125,10 +125,9 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         forget_fit(self)
         self.estimator_ = fitted = refit(self.estimator, X, y, sample_weight)
         frozen = is_fitted(clone(self.estimator))
-        if not isinstance(final_model(fitted), MemorableModel):
-            subject = unwrap(fitted, X, y, sample_weight, sure=not frozen)
-        else:  # it keeps its own rows and weights
-            subject = unwrap(fitted, X, y) if frozen else unwrap(fitted)
+        parts = Parts.of(fitted)  # one of ours keeps its own weights
+        parts = parts if parts.ours else replace(parts, weight=sample_weight)
+        subject = unwrap(parts, X, y, sure=not frozen)
         if any(map(is_sampler, subject.steps)):
             raise ValueError("estimator drops rows itself. Put its sampler before this one.")
         for name in ("n_features_in_", "feature_names_in_"):
@@ -181,7 +180,7 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         return routing
 
     def _check_params(self) -> None:
-        model = final_model(self.estimator)
+        parts = Parts.of(self.estimator)
         if isinstance(self.k, Integral):
             check_number("k", self.k, at_least=int(self.action == "keep"), integer=True)
         else:
@@ -190,10 +189,10 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
         check_option("action", self.action, ("keep", "drop"))
         check_option("selection", self.selection, ("top", "weighted"))
         check_flag("per_class", self.per_class)
-        if self.per_class and not is_classifier(model):
+        if self.per_class and not is_classifier(parts.model):
             raise ValueError("per_class=True needs a classifier.")
         if self.criterion == "coverage":
-            require_formula(model, scores=True)
+            parts.require(HasPosterior)
             if self.selection != "top":
                 raise ValueError("criterion='coverage' draws nothing, so leave selection='top'.")
 
@@ -204,7 +203,7 @@ class MemorableSampler(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[
 
     def _cover(self, subject: Subject, generator: Any) -> Array:
         """1 for each row that coverage selects. The classes keep their shares, if they can."""
-        fit, rows = subject.fit, subject.present
+        fit, rows = require(subject.fit, HasPosterior), subject.present
         codes = np.zeros(len(rows), np.intp) if fit.data.codes is None else fit.data.codes[rows]
         if self.per_class:
             quota = np.array([self._count(size) for size in np.bincount(codes)])

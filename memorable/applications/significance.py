@@ -11,7 +11,7 @@ from memorable.applications.flip_goals import CoefficientSide, Goal
 from memorable.devices import Array, move, to_numpy
 from memorable.families.linear.coefficients import coefficient_variances, jackknife_errors
 from memorable.families.linear.trainer import LinearFit
-from memorable.fit import Fit
+from memorable.fit import HasPosterior
 from memorable.fit.groups import Groups
 from memorable.posterior.formulas import removal_gain
 
@@ -30,7 +30,12 @@ class NotSignificant(Goal):
 
     @classmethod
     def of(
-        cls, fit: Fit, coefficient: CoefficientSide, level: float, kind: str, groups: Groups | None
+        cls,
+        fit: HasPosterior,
+        coefficient: CoefficientSide,
+        level: float,
+        kind: str,
+        groups: Groups | None,
     ) -> "NotSignificant":
         """The goal, for a coefficient that is significant."""
         goal = cls(coefficient, level, kind == "jackknife", groups)
@@ -46,19 +51,19 @@ class NotSignificant(Goal):
             )
         return goal
 
-    def value(self, fit: Fit) -> Any:
+    def value(self, fit: HasPosterior) -> Any:
         error, null = self._test(fit)
         excess = abs(float(self.coefficient.gaps(fit)[0][0]))
         return float(2 * null.sf(excess / error)) if error > 0 else math.nan
 
-    def describe(self, before: Fit, after: Fit) -> str:
+    def describe(self, before: HasPosterior, after: HasPosterior) -> str:
         return f"{super().describe(before, after)}, and {self.coefficient.describe(before, after)}"
 
-    def gaps(self, fit: Fit) -> tuple[Array, Array]:
+    def gaps(self, fit: HasPosterior) -> tuple[Array, Array]:
         (gap, way), (error, null) = self.coefficient.gaps(fit), self._test(fit)
         return gap - null.isf(self.level / 2) * (error if error > 0 else math.nan), way
 
-    def effects(self, fit: Fit, groups: Groups | None) -> Array:
+    def effects(self, fit: HasPosterior, groups: Groups | None) -> Array:
         effects, (error, null) = self.coefficient.effects(fit, groups), self._test(fit)
         if self.jackknife:  # its square is about the sum of the squared effects
             fall = error - np.sqrt((error**2 - effects[0] ** 2).clip(min=0))
@@ -67,7 +72,7 @@ class NotSignificant(Goal):
             fall = fall if groups is None else groups.totals(fall)
         return np.asarray(np.nan_to_num(effects - null.isf(self.level / 2) * fall))
 
-    def _test(self, fit: Fit) -> tuple[float, Any]:
+    def _test(self, fit: HasPosterior) -> tuple[float, Any]:
         """The standard error, and the null distribution of the coefficient divided by it."""
         present, at = fit.weight > 0, (self.coefficient.output, self.coefficient.feature)
         if cast(LinearFit, fit).unidentified[at[1]]:
@@ -86,14 +91,14 @@ class NotSignificant(Goal):
             return error, stats.norm
         return error, stats.t(present.sum() - float(fit.scores.leverage.sum()))
 
-    def _variance(self, fit: Fit) -> float:
+    def _variance(self, fit: HasPosterior) -> float:
         """At unit noise. Targets that share a Hessian share it too."""
         variances = coefficient_variances(cast(LinearFit, fit), "significance", expected=True)
         return float(
             variances[self.coefficient.output % len(variances), 1 + self.coefficient.feature]
         )
 
-    def _errors_without_each(self, fit: Fit) -> Array:
+    def _errors_without_each(self, fit: HasPosterior) -> Array:
         """The model's standard error without each row, ``(n,)``."""
         scores, output = fit.scores, self.coefficient.output
         own, held = move((scores.linearization.variance, scores.held(slice(None))), fit.device)

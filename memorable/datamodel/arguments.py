@@ -8,8 +8,7 @@ from scipy import sparse
 from sklearn.utils import _safe_indexing, indexable
 
 from memorable.datamodel.storage.fingerprint import fingerprint
-from memorable.datamodel.subsets import Stream, uniforms
-from memorable.datamodel.units import Units
+from memorable.datamodel.subsets import Units, Use, uniforms
 from memorable.devices import Array
 from memorable.fit.groups import Groups
 from memorable.rows import count_rows, in_row_order, like_training, row_index
@@ -110,7 +109,7 @@ class Problem:
         n_rows, n_candidates = count_rows(self.X), len(self.candidates)
         selves, indices = np.full(n_candidates, -1), None
         if self.X_query is None:
-            order = np.argsort(uniforms((seed, Stream.QUERIES), 0, n_rows), kind="stable")
+            order = np.argsort(uniforms((seed, Use.QUERIES), 0, n_rows), kind="stable")
             indices = np.sort(order[:MOST_DEFAULT_QUERIES])
             position = np.full(n_rows, -1)
             position[self.candidates] = np.arange(n_candidates)

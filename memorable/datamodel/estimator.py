@@ -19,8 +19,8 @@ from memorable.datamodel.running.progress import (
 from memorable.datamodel.settings import check_settings
 from memorable.devices import Array
 from memorable.estimators import delegation
-from memorable.estimators.refit import read_params
 from memorable.estimators.state import VersionedEstimator, all_or_nothing, forget_fit
+from memorable.estimators.unwrap import Parts
 from memorable.samples import with_targets
 from memorable.validation import check_number
 
@@ -260,8 +260,8 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         self : object
             The fitted estimator. If fitting fails, the estimator is left as it was.
         """
-        settings = check_settings(self)
-        params, sample_weight = read_params(self.estimator, params, sample_weight)
+        parts = Parts.of(self.estimator, sample_weight, params)
+        settings, params, sample_weight = check_settings(self, parts), parts.params, parts.weight
         if self.scoring is not None or not is_classifier(self.estimator):
             X_query, y_query = with_targets(X_query, y_query)
         problem = Problem.checked(X, y, sample_weight, candidates, groups, X_query, y_query, params)

@@ -8,23 +8,30 @@ from typing import Any
 import numpy as np
 
 from memorable.datamodel.arguments import Problem
+from memorable.datamodel.assembly import assemble, choose_engine
+from memorable.datamodel.learner import Task
 from memorable.datamodel.report import check_attributes, weight_attributes
-from memorable.datamodel.running.choice import averages_effects, choose_learner
-from memorable.datamodel.running.engines import choose_engine
-from memorable.datamodel.running.learners import Task
 from memorable.datamodel.running.progress import (
     Progress,
     estimate_weights,
     retrain,
     warn_if_redrawn,
 )
-from memorable.datamodel.settings import Settings, check_problem, run_detail, run_key, run_seed
+from memorable.datamodel.settings import (
+    NO_GUIDE,
+    Settings,
+    check_problem,
+    run_detail,
+    run_key,
+    run_seed,
+)
 from memorable.datamodel.storage.checkpoint import prepare_folder
-from memorable.datamodel.subsets import Stream, seeds
+from memorable.datamodel.subsets import Use, seeds
 from memorable.datamodel.weights.tally import Columns
 from memorable.devices import resolve_device
 from memorable.estimators.base import scoring_on_demand
 from memorable.estimators.refit import as_trained, refit
+from memorable.fit.effects import HasOpinions
 
 
 def measure(
@@ -41,40 +48,44 @@ def measure(
     columns = Columns(queries.count * width, queries.own.repeat(width))
     if settings.scorer is not None:
         columns, width = Columns(1, np.array([-1])), 1
-    averaged = settings.weight_estimator == "guided" and averages_effects(datamodel.estimator)
-    replace(settings, averaged=averaged).require_memory(
-        columns.n_asked, len(columns.own), len(problem.units)
-    )
+    settings.require_memory(columns.n_asked, len(columns.own), len(problem.units))
     folder = None
     if datamodel.checkpoint is not None:
         folder = prepare_folder(Path(datamodel.checkpoint).expanduser() / f"{key}-{seed}", detail)
 
     template, params = as_trained(datamodel.estimator, problem.params)
     if earlier is None:
-        first = seeds(seed, Stream.FULL_FIT, 0, 1)[0]
+        first = seeds(seed, Use.FULL_FIT, 0, 1)[0]
         data = problem.X, problem.y, problem.sample_weight
         with scoring_on_demand():
             fitted = refit(template, *data, first, params=params, keep_seeds=True)
     else:
         fitted = earlier
     q, verbose = settings.inclusion_prob, bool(datamodel.verbose)
-    models, problem = (template, fitted), replace(problem, params=params)
-    task = Task(*models, problem, queries, settings.output, q, settings.scorer)
-    learner = choose_learner(
-        task, device, freeze=datamodel.freeze, joblib=datamodel.engine == "joblib"
+    problem = replace(problem, params=params)
+    task = Task(fitted, problem, queries, settings.output, q, settings.scorer, device)
+    learner, guide = assemble(
+        task, template, freeze=datamodel.freeze, joblib=datamodel.engine == "joblib"
     )
-    settings = settings.suited_to(learner, insist=datamodel.weight_estimator == "guided")
+    if isinstance(learner.plan.fit, HasOpinions):
+        settings = settings.with_few_held_out()
+    if settings.weight_estimator != "guided":
+        guide = None
+    elif guide is None or (learner.score is not None and learner.score.mix is None):
+        if datamodel.weight_estimator == "guided":
+            raise ValueError(NO_GUIDE)
+        guide, settings = None, replace(settings, weight_estimator="regression")
     warn_if_redrawn(learner, q, getattr(fitted, "classes_", None))
     done = done or replace(Progress.begin(key, seed, settings, columns, learner), detail=detail)
     with closing(
         choose_engine(datamodel.engine, learner, datamodel.device, datamodel.n_jobs)
     ) as engine:
-        done, runner = retrain(done, settings, learner, engine, folder, verbose)
+        done, runner = retrain(done, settings, learner, guide, engine, folder, verbose)
     runner.warn_if_failed()
     name, n_fits = engine.name, runner.n_fits + (earlier is None)
     del engine, runner  # their device memory is free for the centre fit
 
-    estimate, guide = estimate_weights(done, settings, learner)
+    estimate, guess = estimate_weights(done, learner, guide)
     found = weight_attributes(done, estimate, width, queries.selves, q)
     if problem.units.groups is not None:
         found["groups_"] = problem.units.groups.labels
@@ -82,7 +93,7 @@ def measure(
         "_progress": done,
         "estimator_": fitted,
         "engine_": name,
-        "n_fits_": n_fits + (guide is not None and not settings.averaged),
+        "n_fits_": n_fits + (0 if guide is None else guide.n_fits),
         "candidates_": problem.candidates,
         "query_indices_": queries.indices,
         "output_": settings.output if settings.scorer is None else "score",
@@ -91,5 +102,5 @@ def measure(
         "paired_": settings.paired,
         "noise_variance_": done.held.noise_variance() if learner.stochastic else 0.0,
         **found,
-        **check_attributes(done, found["weights_"], guide),
+        **check_attributes(done, found["weights_"], guess),
     }

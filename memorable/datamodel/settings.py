@@ -6,22 +6,22 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from sklearn.base import is_classifier, is_regressor
+from sklearn.base import is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import check_scoring
 from sklearn.utils import check_array, check_random_state, get_tags
 from torch.nn import Module
 
 from memorable.datamodel.arguments import Problem
-from memorable.datamodel.running.choice import can_guide
-from memorable.datamodel.running.draws import BLOCK
-from memorable.datamodel.running.learners import Learner, can_freeze
 from memorable.datamodel.storage.fingerprint import fingerprint, learned, types_of
+from memorable.datamodel.subsets import BLOCK
 from memorable.estimators.base import MemorableModel
 from memorable.estimators.foreign.losses import loss_of
 from memorable.estimators.pipelines import last_step
 from memorable.estimators.refit import as_trained, check_retrainable
 from memorable.estimators.staged import input_form
+from memorable.estimators.unwrap import Parts
+from memorable.fit import HasEffects, HasPosterior
 from memorable.fit.outputs import resolve_output
 from memorable.likelihoods import Gaussian
 from memorable.memory import require_memory
@@ -52,7 +52,7 @@ class Settings:
     #: ``None`` stands for ``"auto"`` in these two.
     n_validation: int | None
     n_prior_fits: int | None
-    #: Whether the guide is the mean of the retrained models' effects.
+    #: Whether its models are so noisy that a guide would be the mean over many of them.
     averaged: bool = False
     scorer: Any = None
 
@@ -61,22 +61,19 @@ class Settings:
         """The pairs of subsets that are held out."""
         return ((_HELD_OUT if self.n_validation is None else self.n_validation) + 1) // 2
 
-    def suited_to(self, learner: Learner, *, insist: bool) -> "Settings":
-        """Without a guide that cannot be had; and with a cheap check where few subsets will do."""
-        if self.weight_estimator == "guided" and not learner.has_guide:
-            if insist:
-                raise ValueError(NO_GUIDE)
-            return replace(self, weight_estimator="regression")
-        if not learner.averages_effects:
-            return self
+    def with_few_held_out(self) -> "Settings":
+        """With a cheap check, for a model that needs few subsets."""
         half = self.n_draws if self.paired else self.n_draws // 2
         few = min(max(half, _FEWEST_HELD_OUT), _HELD_OUT)
-        n_validation = few if self.n_validation is None else self.n_validation
-        return replace(self, n_validation=n_validation, averaged=self.weight_estimator == "guided")
+        return replace(self, n_validation=few if self.n_validation is None else self.n_validation)
 
     def require_memory(self, n_asked: int, n_columns: int, n_candidates: int) -> None:
         """Refuse results that would not fit."""
-        n_arrays = 2 if self.weight_estimator == "regression" else 3 + 3 * self.averaged
+        n_arrays = (
+            2
+            if self.weight_estimator == "regression"
+            else 3 + 3 * (self.averaged and self.weight_estimator == "guided")
+        )
         values = n_arrays * n_asked * n_candidates + (n_columns + n_candidates) * (
             8 * min(BLOCK, self.n_draws) + 8 * self.n_held_pairs + 4 * self.n_repeats
         )
@@ -90,7 +87,7 @@ class Settings:
         require_memory(8 * values, what, remedy + ".")
 
 
-def check_settings(datamodel: Any) -> Settings:
+def check_settings(datamodel: Any, parts: Parts) -> Settings:
     """Check every parameter."""
     _check_estimator(datamodel.estimator)
     check_number("n_subsets", datamodel.n_subsets, at_least=2, integer=True)
@@ -115,8 +112,8 @@ def check_settings(datamodel: Any) -> Settings:
     if not isinstance(datamodel.checkpoint, str | os.PathLike | None):
         raise ValueError(f"checkpoint must be a folder or None; got {datamodel.checkpoint!r}.")
 
-    frozen = bool(datamodel.freeze) and can_freeze(datamodel.estimator)
-    guidable = bool(datamodel.freeze) and can_guide(datamodel.estimator)
+    frozen = bool(datamodel.freeze) and parts.can_freeze
+    guidable = bool(datamodel.freeze) and parts.has(HasEffects) and not parts.samplers
     if method == "auto":
         method = "guided" if guidable else "regression"
     if method == "guided" and not guidable:
@@ -135,6 +132,7 @@ def check_settings(datamodel: Any) -> Settings:
         n_draws=int(datamodel.n_subsets + 1) // 2 if paired else int(datamodel.n_subsets),
         n_validation=counts["n_validation"],
         n_prior_fits=counts["n_prior_fits"],
+        averaged=hasattr(parts.model, "module") or not parts.has(HasPosterior),
         scorer=_check_scoring(datamodel),
     )
 
@@ -150,9 +148,6 @@ def _check_scoring(datamodel: Any) -> Any:
 
 
 def _check_estimator(model: Any) -> None:
-    known = hasattr(model, "__sklearn_tags__") and not isinstance(model, type)
-    if not known or not (is_classifier(model) or is_regressor(model)):
-        raise ValueError(f"estimator must be a classifier or a regressor; got {model!r}.")
     check_retrainable(model)
     if get_tags(model).input_tags.pairwise:
         raise ValueError("estimator takes a precomputed kernel, whose rows cannot be removed.")

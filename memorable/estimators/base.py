@@ -17,7 +17,7 @@ from memorable.devices import Array, as_output, resolve_device
 from memorable.estimators.inputs import InputForm, read_labels
 from memorable.estimators.state import VersionedEstimator, all_or_nothing, forget_fit
 from memorable.estimators.what_if import WhatIf
-from memorable.fit import Data, Fit, Trainer
+from memorable.fit import Data, Fit, HasPosterior, HasScores, Trainer, require
 from memorable.fit.diagnostics import diagnostics
 from memorable.likelihoods import Gaussian, Likelihood, Poisson
 from memorable.memory import chunks, explaining_shortage
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 _FEWER_QUERIES = "Pass fewer queries at a time."
 
 # The fitted attributes that need a fit's scores.
-_SCORES: dict[str, Callable[[Fit], Array]] = {
+_SCORES: dict[str, Callable[[HasPosterior], Array]] = {
     "residuals_": lambda fit: as_output(fit.scores.linearization.residual),
     "leverage_": lambda fit: fit.leverage,
     "lambda_": lambda fit: fit.curvature_trace,
@@ -121,13 +121,14 @@ class MemorableModel(WhatIf, VersionedEstimator, ABC):
 
     def _warn_of_scores(self) -> None:
         """Say, once after a fit, what makes its scores doubtful."""
-        self._fit.warn_if_undefined()
+        if isinstance(self._fit, HasPosterior):
+            self._fit.warn_if_doubtful()
 
     if not TYPE_CHECKING:  # or any misspelt name would pass
 
         def __getattr__(self, name: str) -> Any:
             fit = vars(self).get("_fit")
-            if name in _SCORES and fit is not None and fit.has_scores:
+            if name in _SCORES and isinstance(fit, HasPosterior):
                 return _SCORES[name](fit)
             return object.__getattribute__(self, name)  # which raises, in a descriptor's own words
 
@@ -261,16 +262,16 @@ class MemorableModel(WhatIf, VersionedEstimator, ABC):
             The variance is each output's own, without observation noise. For ridge it is in
             the units of ``y`` squared, at the noise that the residuals show.
         """
-        X = self._check_queries(X)
-        latent, block = self._fit.latent(X), self._fit.scores.steps.shape[1] ** 2
+        X, fit = self._check_queries(X), require(self._fit, HasPosterior)
+        latent, block = fit.latent(X), fit.scores.steps.shape[1] ** 2
         variance = torch.cat(
             [
-                self._fit.variance(X[rows]).diagonal(dim1=1, dim2=2).clone()
+                fit.variance(X[rows]).diagonal(dim1=1, dim2=2).clone()
                 for rows in chunks(len(latent), block)
             ]
         )
-        variance = (variance + self._fit.shared_variance(X)).clamp(min=0)
-        variance = variance * self._fit.dispersion().to(latent.device)
+        variance = (variance + fit.shared_variance(X)).clamp(min=0)
+        variance = variance * fit.dispersion().to(latent.device)
         return as_output(latent), as_output(variance.expand_as(latent))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
@@ -312,7 +313,7 @@ class MemorableModel(WhatIf, VersionedEstimator, ABC):
             In the order of the training rows.
         """
         check_is_fitted(self)
-        return self._fit.memorability(criterion)
+        return require(self._fit, HasScores).memorability(criterion)
 
     def most_memorable(
         self, k: int = 10, criterion: str = "residual", per_class: bool = False
@@ -369,7 +370,7 @@ class MemorableModel(WhatIf, VersionedEstimator, ABC):
             each target, numbered.
         """
         check_is_fitted(self)
-        return diagnostics(self._fit)
+        return diagnostics(require(self._fit, HasPosterior))
 
     def _predict(self, X: Any, method: str) -> Array:
         X = self._check_queries(X)

@@ -5,9 +5,9 @@ from typing import Any
 
 from sklearn.exceptions import NotFittedError
 
-from memorable.estimators.pipelines import ending_in, is_fitted, params_of_last_step
-from memorable.estimators.refit import read_params
-from memorable.estimators.unwrap import final_model, require_formula, unwrap
+from memorable.estimators.pipelines import ending_in
+from memorable.estimators.unwrap import Parts, unwrap
+from memorable.fit import HasEffects
 
 
 def from_fitted(
@@ -65,9 +65,9 @@ def from_fitted(
     >>> bool((model.predict(X) == theirs.predict(X)).all())
     True
     """
-    params, sample_weight = read_params(estimator, params, sample_weight)
-    require_formula(final_model(estimator), params_of_last_step(estimator, params))
-    if not is_fitted(estimator):
+    parts = Parts.of(estimator, sample_weight, params)
+    parts.require(HasEffects)
+    if not parts.fitted:
         raise NotFittedError("from_fitted needs a fitted estimator. Call fit on it first.")
-    model = unwrap(estimator, X, y, sample_weight, params=params).model
-    return ending_in(estimator, copy.deepcopy(model) if model is final_model(estimator) else model)
+    model = unwrap(parts, X, y).model
+    return ending_in(estimator, copy.deepcopy(model) if parts.ours else model)

@@ -12,8 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from memorable.devices import Array
 from memorable.estimators.base import MemorableModel, classifies
 from memorable.estimators.inputs import InputForm
-from memorable.families.linear.coefficients import coef_without, jackknife_errors
-from memorable.families.linear.dfbeta import dfbeta
+from memorable.families.linear.coefficients import coef_without, dfbeta, jackknife_errors
 from memorable.families.linear.forms import choose_form
 from memorable.families.linear.penalty_path import default_alphas, loo_deviances
 from memorable.families.linear.trainer import LinearFit, LinearTrainer

@@ -28,7 +28,7 @@ from memorable.estimators.all_classes import WithAllClasses
 from memorable.estimators.base import MemorableModel
 from memorable.estimators.pipelines import is_search, last_step, params_of_last_step
 from memorable.families.net.callbacks import kept_apart
-from memorable.families.net.randomness import WEIGHTS, Stream, undisturbed
+from memorable.families.net.randomness import WEIGHTS, PrivateRandom, undisturbed
 from memorable.families.trees import remembered
 from memorable.rows import count_rows, own_copy
 from memorable.samples import Samples, as_arrays
@@ -153,7 +153,9 @@ def _keep_apart(model: Any, scratch: ExitStack) -> None:
 
 def _torch_alone(model: Any, seed: int | None) -> AbstractContextManager[None]:
     """skorch draws from torch's global generator as it trains, so threads take turns."""
-    return Stream(seed or 0, WEIGHTS) if hasattr(_final(model), "initialize") else nullcontext()
+    return (
+        PrivateRandom(seed or 0, WEIGHTS) if hasattr(_final(model), "initialize") else nullcontext()
+    )
 
 
 def _fit(model: Any, X: Any, y: Any, weight: Any, params: Params) -> None:

@@ -1,7 +1,9 @@
 """The model that a job works on, found inside whatever the user passed."""
 
 import copy
+import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,19 +16,21 @@ from sklearn.utils import get_tags
 from memorable.devices import Array
 from memorable.estimators.base import MemorableModel, scoring_on_demand
 from memorable.estimators.foreign import kinds
-from memorable.estimators.foreign.adoption import describe, no_formula
+from memorable.estimators.foreign.adoption import Kind, describe
 from memorable.estimators.foreign.wrapped import WrappedModel
 from memorable.estimators.pipelines import (
     is_fitted,
     is_sampler,
+    last_step,
     params_of_last_step,
     take_apart,
     transform,
 )
 from memorable.estimators.refit import Params, read_params, refit
 from memorable.estimators.same_rows import same_rows, same_samples
-from memorable.fit import Fit
+from memorable.fit import Fit, HasPosterior, HasScores
 from memorable.fit.diagnostics import as_table
+from memorable.fit.fit import refusal
 from memorable.fit.groups import Groups
 from memorable.rows import Rows, count_rows, row_index
 from memorable.samples import Samples, as_rows, is_dataset, with_targets
@@ -155,93 +159,131 @@ class Subject:
         return same_rows(own, given, self.positions, transformed=bool(self.steps))
 
 
-def unwrap(
-    estimator: Any,
-    X: Any = None,
-    y: Any = None,
-    weight: Any = None,
-    *,
-    params: Any = None,
-    sure: bool = False,
-) -> Subject:
-    """Look inside a fitted estimator, or fit a clone of an unfitted one.
+@dataclass(frozen=True)
+class Parts:
+    """What the user passed, taken apart. A call does that once, and hands the result on."""
+
+    estimator: Any
+    #: The transformers and samplers, and the classifier or regressor after them.
+    steps: list[Any]
+    model: Any
+    #: The arguments of the estimator's ``fit``, apart from the sample weights; and those.
+    params: Params
+    weight: Any
+
+    @classmethod
+    def of(cls, estimator: Any, weight: Any = None, params: Any = None) -> "Parts":
+        """Of any nesting of Pipelines and searches, fitted or not."""
+        steps, model = take_apart(estimator)
+        known = hasattr(model, "__sklearn_tags__") and not isinstance(model, type)
+        if not known or not (is_classifier(model) or is_regressor(model)):
+            raise ValueError(
+                "estimator must be a classifier or a regressor, or a Pipeline or search that ends "
+                f"in one; got {model!r}."
+            )
+        return cls(estimator, steps, model, *read_params(estimator, params, weight))
+
+    @cached_property
+    def fitted(self) -> bool:
+        """Whether the model is, and any search around it."""
+        return is_fitted(self.estimator)
+
+    @property
+    def ours(self) -> bool:
+        """Whether the model is one of this package's."""
+        return isinstance(self.model, MemorableModel)
+
+    @property
+    def samplers(self) -> list[Any]:
+        """The steps that drop or add training rows."""
+        return [step for step in self.steps if is_sampler(step)]
+
+    @property
+    def can_freeze(self) -> bool:
+        """Whether it is ours, behind nothing but transformers that keep every row."""
+        return self.ours and not self.samplers and last_step(self.estimator) is self.model
+
+    @cached_property
+    def own_params(self) -> Params:
+        """Those of ``params`` that reach the model."""
+        return params_of_last_step(self.estimator, self.params)
+
+    @cached_property
+    def reading(self) -> tuple[Kind | None, str | None]:
+        """``kinds.kind_of`` another library's model."""
+        return kinds.kind_of(self._inner, self.own_params)
+
+    def has(self, ability: type[Fit]) -> bool:
+        """Whether its fit will have this ability."""
+        if self.ours and not isinstance(self.model, WrappedModel):
+            return issubclass(HasPosterior, ability)
+        return issubclass(
+            HasScores if self.reading[0] is None else self.reading[0].ability, ability
+        )
+
+    def require(self, ability: type[Fit]) -> None:
+        """Refuse a model that will not, before anything is fitted."""
+        if not self.has(ability):
+            raise refusal(describe(self._inner, self.reading[1]), ability)
+
+    @property
+    def _inner(self) -> Any:
+        return self.model.estimator if isinstance(self.model, WrappedModel) else self.model
+
+
+def unwrap(estimator: Any, X: Any = None, y: Any = None, *, sure: bool = False) -> Subject:
+    """Look inside a fitted estimator or its ``Parts``, or fit a clone of an unfitted one.
 
     Every job, Display and datamodel gets its ``Fit`` from here. Another library's model becomes one
-    of ours, and ``weight`` then says what it was fitted with. ``sure`` says that the caller has
-    just fitted the estimator on these rows, so they need no check.
+    of ours. ``sure`` says that the caller has just fitted the estimator on these rows, so they
+    need no check.
     """
+    parts = estimator if isinstance(estimator, Parts) else Parts.of(estimator)
     X, y = with_targets(X, y)
-    params, weight = read_params(estimator, params, weight)
-    ours, given = isinstance(final_model(estimator), MemorableModel), is_fitted(estimator)
-    if given and ours and not sure and (weight is not None or params):
+    if get_tags(parts.model).input_tags.pairwise:
+        raise ValueError("estimator takes a precomputed kernel, whose rows cannot be removed.")
+    if not parts.fitted:
+        if X is None or y is None:
+            raise NotFittedError("The estimator is not fitted. Fit it, or pass X and y.")
+        fitted = refit(parts.estimator, X, y, parts.weight, params=parts.params)
+        parts, sure = Parts.of(fitted, parts.weight, parts.params), True
+    if not parts.ours:
+        subject, caution = adopted(parts, X, y, sure=sure)
+        if caution is not None:
+            warnings.warn(caution, stacklevel=3)
+        return subject
+    if not sure and (parts.weight is not None or parts.params):
         raise ValueError(
             "The estimator is fitted already, so it cannot take sample_weight or params."
         )
-    if not given and (X is None or y is None):
-        raise NotFittedError("The estimator is not fitted. Fit it, or pass X and y.")
-    fitted = estimator if given else refit(estimator, X, y, weight, params=params)
-    steps, model = take_apart(fitted)
-    model = final_model(model)  # a search may have swapped it
-    samplers = [step for step in steps if is_sampler(step)]
-    if not isinstance(model, MemorableModel):
-        own = params_of_last_step(fitted, params)
-        return _adopted(model, steps, X, y, weight, own, sure=sure or not given)
+    model, samplers = parts.model, parts.samplers
     positions = _positions(samplers, len(model._fit.weight))
     index = model._fit.data.index if X is None and not samplers else row_index(X)
     n_given = count_rows(X) if X is not None else None if samplers else len(positions)
-    subject = Subject(model, steps, positions, index, n_given)
-    if (given and not sure) or samplers:
+    subject = Subject(model, parts.steps, positions, index, n_given)
+    if not sure or samplers:
         subject._check_same_rows(X, y, resampled=bool(samplers))
     return subject
 
 
-def _adopted(
-    model: Any, steps: list[Any], X: Any, y: Any, weight: Any, params: Params, *, sure: bool
-) -> Subject:
+def adopted(parts: Parts, X: Any, y: Any, *, sure: bool) -> tuple[Subject, Warning | None]:
+    """Another library's fitted model as one of ours, and what makes its effects rough."""
+    model, steps, samplers = parts.model, parts.steps, parts.samplers
     if X is None or y is None:
         raise ValueError(f"{type(model).__name__} does not keep its training rows. Pass X and y.")
-    samplers, n_given, kept = [step for step in steps if is_sampler(step)], count_rows(X), None
+    n_given, kept = count_rows(X), None
     if samplers:
         kept = _positions(samplers, len(getattr(samplers[-1], "sample_indices_", [0])))
         if kept.max() >= n_given:
             raise ValueError("These are not the rows that the estimator was fitted on: too few.")
-    ours = kinds.adopt(model, steps, X, y, weight, params, kept, sure=sure)
-    return Subject(ours, steps, np.arange(n_given) if kept is None else kept, row_index(X), n_given)
+    found = kinds.adopt(model, steps, X, y, parts.weight, parts.own_params, kept, sure=sure)
+    positions = np.arange(n_given) if kept is None else kept
+    return Subject(found.model, steps, positions, row_index(X), n_given), found.caution
 
 
 def _shape_of_a_row(rows: Any) -> tuple[int, ...] | None:
     first = rows[:1].load() if isinstance(rows, Samples) else rows
     return None if isinstance(first, dict) else tuple(first.shape[1:])
-
-
-def final_model(estimator: Any) -> Any:
-    """The classifier or regressor at the heart of ``estimator``, fitted or not."""
-    model = take_apart(estimator)[1]
-    known = hasattr(model, "__sklearn_tags__") and not isinstance(model, type)
-    if not known or not (is_classifier(model) or is_regressor(model)):
-        raise ValueError(
-            "estimator must be a classifier or a regressor, or a Pipeline or search that ends in "
-            f"one; got {model!r}."
-        )
-    if get_tags(model).input_tags.pairwise:
-        raise ValueError("estimator takes a precomputed kernel, whose rows cannot be removed.")
-    return model
-
-
-def has_loo_formula(estimator: Any, params: Params | None = None) -> bool:
-    """Whether its ``Fit`` has ``scores``: leverage and leave-one-out. It need not be fitted."""
-    model = take_apart(estimator)[1]
-    if isinstance(model, MemorableModel):
-        return not isinstance(model, WrappedModel)
-    kind = kinds.kind_of(model, params_of_last_step(estimator, params or {}))
-    return kind is not None and kind.has_scores
-
-
-def require_formula(model: Any, params: Params | None = None, *, scores: bool = False) -> None:
-    """Refuse, before anything is fitted, a model without influence, or without all ``scores``."""
-    model = model.estimator if isinstance(model, WrappedModel) else model
-    if not (has_loo_formula(model, params) or (not scores and kinds.kind_of(model, params))):
-        raise no_formula(describe(model, kinds.obstacle(model, params)), scores=scores)
 
 
 def by_position(positions: Array, index: Any, columns: dict[str, Array]) -> Any:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from sklearn.utils.validation import check_is_fitted
 
 from memorable.devices import Array
-from memorable.fit import Fit, addition, removal
+from memorable.fit import Fit, HasEffects, HasPosterior, addition, removal, require
 from memorable.fit.diagnostics import as_table
-from memorable.fit.group_removal import GroupRemoval
+from memorable.fit.group_removal import leave_out
 from memorable.fit.groups import Groups, check_refine
 from memorable.fit.influence import group_influence, helpful_sign, influence, most_influential
 from memorable.fit.outputs import QueryOutput
@@ -68,8 +68,8 @@ class WhatIf(ABC):
         self._check_method(method)
         check_flag("refine", refine)
         if groups is None:
-            return removal.loo_predict(self._fit, method, refine=refine)
-        found = GroupRemoval.of(self._fit, self._groups(groups), refine=refine, method=method)
+            return removal.loo_predict(require(self._fit, HasPosterior), method, refine=refine)
+        found = leave_out(self._fit, self._groups(groups), refine=refine, method=method)
         return found.loo_predict(method)
 
     @explaining_shortage("Influence", _FEWER)
@@ -112,8 +112,8 @@ class WhatIf(ABC):
         check_refine(refine, groups)
         measure = QueryOutput.of(self._fit, X, y, output)
         if groups is None:
-            return influence(self._fit, X, measure)
-        found = GroupRemoval.of(self._fit, self._groups(groups), refine=refine)
+            return influence(require(self._fit, HasEffects), X, measure)
+        found = leave_out(self._fit, self._groups(groups), refine=refine)
         return group_influence(found, X, measure)
 
     @explaining_shortage("Influence", _FEWER)
@@ -146,7 +146,7 @@ class WhatIf(ABC):
             Their entries of ``influence``.
         """
         X, y = self._with_query_targets(X, y)
-        X, fit = self._check_queries(X), self._fit
+        X, fit = self._check_queries(X), require(self._fit, HasEffects)
         check_number("k", k, at_least=0, integer=True)
         check_option("order", order, ("absolute", "helpful", "harmful"))
         measure = QueryOutput.of(fit, X, y, output)
@@ -234,7 +234,7 @@ class WhatIf(ABC):
         X_new, y_new = with_targets(X_new, y_new)
         if y_new is None:
             raise ValueError("y_new must hold the new rows' labels. Without them, use score_rows.")
-        X, fit = self._check_queries(X), self._fit
+        X, fit = self._check_queries(X), require(self._fit, HasPosterior)
         rows = self._select([] if without is None else without, "without")
         new = addition.new_rows(fit, self._check_queries(X_new), y_new)
         return addition.predict_with(fit, X, new, rows, method, refine=refine)
@@ -262,7 +262,9 @@ class WhatIf(ABC):
         """
         X, y = with_targets(X, y)
         rows = self._check_queries(X)
-        return as_table(addition.score_rows(self._fit, rows, y), row_index(X))
+        return as_table(
+            addition.score_rows(require(self._fit, HasPosterior), rows, y), row_index(X)
+        )
 
     def _check_method(self, method: str) -> None:
         check_is_fitted(self)

@@ -18,11 +18,10 @@ from tqdm.auto import tqdm
 
 from memorable.devices import CPU, Array, as_output, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning, name_rows
-from memorable.fit.change import Change, require_defined
+from memorable.fit.change import Change, require_defined, untrusted
 from memorable.fit.data import Data
-from memorable.fit.fit import Fit
-from memorable.fit.long_steps import untrusted
 from memorable.fit.outputs import encode_targets
+from memorable.fit.with_posterior import HasPosterior
 from memorable.memory import chunks
 from memorable.posterior import formulas
 from memorable.rows import Rows, join_rows
@@ -33,7 +32,7 @@ _SETTLED, _MOST_STEPS = 1e-5, 60
 _UNBOUNDED = 1e12
 
 
-def new_rows(fit: Fit, X: Rows, y: Any) -> Data:
+def new_rows(fit: HasPosterior, X: Rows, y: Any) -> Data:
     """Validated rows with the user's labels or targets, weighted as the fit weights its classes."""
     data, target = fit.data, encode_targets(fit, y, X.shape[0], "new rows")
     if data.classes is None:
@@ -44,7 +43,7 @@ def new_rows(fit: Fit, X: Rows, y: Any) -> Data:
 
 
 def predict_with(
-    fit: Fit, X: Rows, new: Data, without: Array, method: str, *, refine: bool
+    fit: HasPosterior, X: Rows, new: Data, without: Array, method: str, *, refine: bool
 ) -> Array:
     """Predict with the ``new`` rows added and the training rows ``without`` left out."""
     posterior, without = fit.posterior, without[fit.weight[without] > 0]
@@ -84,7 +83,7 @@ def predict_with(
     return fit.respond(fit.latent(X) - fall, partial(_variance_after, change, X), method)
 
 
-def score_rows(fit: Fit, X: Rows, y: Any) -> dict[str, Array]:
+def score_rows(fit: HasPosterior, X: Rows, y: Any) -> dict[str, Array]:
     """The columns that ``diagnostics`` would give each of these rows, had it alone been added."""
     size, new = fit.scores.steps.shape[1], None if y is None else new_rows(fit, X, y)
     parts, found, unspanned = list(chunks(X.shape[0], 8 * size * size)), [], fit.unspanned(X)
@@ -105,7 +104,7 @@ def score_rows(fit: Fit, X: Rows, y: Any) -> dict[str, Array]:
 class _OwnLosses:
     """The losses of k new rows, as functions of how far their latents rise."""
 
-    fit: Fit
+    fit: HasPosterior
     latent: Tensor
     #: Without it, a row's curvature is the expected one, and it pulls nowhere.
     target: Tensor | None
@@ -116,7 +115,7 @@ class _OwnLosses:
 
     @classmethod
     def of(
-        cls, fit: Fit, X: Rows, target: Array | None, weight: Array, fall: Tensor | float
+        cls, fit: HasPosterior, X: Rows, target: Array | None, weight: Array, fall: Tensor | float
     ) -> "_OwnLosses":
         known = None if target is None else to_tensor(target, fit.device)
         scale = to_tensor(weight, fit.device)[:, None, None]
@@ -174,7 +173,7 @@ def _variance_after(change: Change, X: Rows) -> Tensor:
     return change.at(X)[1]()
 
 
-def _refit(fit: Fit, new: Data, without: Array) -> Fit:
+def _refit(fit: HasPosterior, new: Data, without: Array) -> HasPosterior:
     data, weight = fit.data, np.r_[fit.weight, new.weight]
     weight[without] = 0
     return fit.refit_on(

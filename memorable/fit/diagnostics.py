@@ -11,18 +11,15 @@ import torch
 from torch import Tensor
 
 from memorable.devices import CPU, Array, as_output, to_numpy, to_tensor
-from memorable.fit.fit import Fit
-from memorable.fit.rounding import rounding_error
-from memorable.memory import require_memory
+from memorable.fit.with_posterior import HasPosterior
+from memorable.likelihoods import Likelihood
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def diagnostics(fit: Fit) -> "pd.DataFrame":
+def diagnostics(fit: HasPosterior) -> "pd.DataFrame":
     """Every per-row score in one table."""
-    n, size = fit.scores.linearization.residual.shape
-    require_memory(8 * 12 * n * size, f"The diagnostics of {n:,} rows", "Fit on fewer rows.")
     residual = as_output(fit.scores.linearization.residual)
     columns = {
         "residual": residual if residual.ndim == 1 else fit.memorability("residual"),
@@ -49,7 +46,7 @@ def as_table(columns: dict[str, Array], index: Any) -> "pd.DataFrame":
     return pd.DataFrame(table, index=index)
 
 
-def _is_exact(fit: Fit) -> Tensor:
+def _is_exact(fit: HasPosterior) -> Tensor:
     """``(C,)``: where the noise is estimated from errors that are only rounding."""
     likelihood, present = fit.likelihood, fit.weight > 0
     if not likelihood.free_dispersion:
@@ -60,7 +57,7 @@ def _is_exact(fit: Fit) -> Tensor:
     return to_tensor(np.sqrt((gap**2).mean(0)) <= rounding_error(likelihood, target), CPU, None)
 
 
-def _classical_columns(fit: Fit) -> dict[str, Tensor]:
+def _classical_columns(fit: HasPosterior) -> dict[str, Tensor]:
     """The columns that apply, each ``(n,)`` or ``(n, n_targets)``."""
     scores, target = fit.scores, fit.data.target
     noise, noise_without = fit.dispersion(), fit.dispersion_without()
@@ -79,3 +76,21 @@ def _classical_columns(fit: Fit) -> dict[str, Tensor]:
     columns["standardized_residual"] = sign * (deviance / (noise * slack)).sqrt()
     columns["studentized_residual"] = sign * (fall / noise_without).sqrt()
     return columns
+
+
+# The linear solvers keep their error under this share of the spread of the targets.
+_SOLVED = 1e-10
+# A deviance is a difference of large terms, so its root keeps half the digits; iterations too.
+_ITERATED = 1e-6
+
+
+def rounding_error(likelihood: Likelihood, target: Array) -> Array:
+    """``(C,)``: the error in the latent that a perfect model of these targets may still show."""
+    if not likelihood.quadratic:
+        return np.full(target.shape[1], _ITERATED)
+    with np.errstate(over="ignore"):
+        single = (target == target.astype(np.float32)).all(0)
+    # Targets that float32 holds exactly were rounded to it, unless they are short anyway.
+    single &= (target * 256 != (target * 256).round()).any(0)
+    unit = np.where(single, 2 * np.finfo(np.float32).eps, 16 * np.finfo(np.float64).eps)
+    return np.asarray(_SOLVED * target.std(0) + unit * abs(target).mean(0))

@@ -5,21 +5,22 @@ Either way the latent at x with the row, minus without it, is ``J(x) inv(H) J_i'
 are one or all C of them.
 """
 
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from memorable.devices import Array
+from memorable.fit.fit import Fit
+from memorable.fit.outputs import QueryOutput
 from memorable.likelihoods import Likelihood
 from memorable.posterior.formulas import product, removal_gain
+from memorable.rows import Rows
 
-if TYPE_CHECKING:
-    from memorable.fit.outputs import QueryOutput
-
-#: The dampings that a family may offer: the prior's own, the usual one, and a strong one.
-DAMPINGS = LEAST, USUAL, STRONG = 0, 1, 2
+#: The opinions that a family may offer. A network's are its dampings: the prior's own, the usual
+#: one, and a strong one.
+OPINIONS = LEAST, USUAL, STRONG = 0, 1, 2
 
 # Newton's method takes so many steps, or stops when it has settled if it can see that for free.
 _MOST_STEPS, _SETTLED = 48, 1e-7
@@ -27,7 +28,7 @@ _MOST_STEPS, _SETTLED = 48, 1e-7
 
 @dataclass(frozen=True)
 class Effects:
-    """One model's effects, with minus without, at each of D dampings.
+    """One model's effects, with minus without, in each of D opinions.
 
     W is C for the latent output, and 1 for the others.
     """
@@ -36,6 +37,26 @@ class Effects:
     on_queries: Array
     #: ``(D, N, W)``: each candidate's effect on its own output, if that was asked for.
     own: Array | None
+
+
+class HasOpinions(Fit):
+    """One fit is a noisy witness, so a datamodel averages what its retrained models say."""
+
+    @abstractmethod
+    def opinions(
+        self,
+        X: Rows,
+        measure: QueryOutput,
+        candidates: Array,
+        wanted: tuple[int, ...],
+        *,
+        own: bool,
+    ) -> Effects:
+        """What these sorted training rows do to the queries' outputs, and if ``own`` to their own.
+
+        A row of weight 0 in this fit is put in at the weight that ``data`` gives it, and any other
+        is taken out. ``wanted`` are some of ``OPINIONS``; a family that has only one gives that.
+        """
 
 
 def step_in(
@@ -72,9 +93,7 @@ def step_in(
     return steps[..., 0]
 
 
-def output_change(
-    measure: "QueryOutput", latent: Tensor, effects: Tensor, inside: Tensor
-) -> Tensor:
+def output_change(measure: QueryOutput, latent: Tensor, effects: Tensor, inside: Tensor) -> Tensor:
     """With minus without ``(m, k, W)``, from the effects ``(m, k, C)`` on latents ``(m, C)``.
 
     ``latent`` is with the rows that are ``inside``, and without the others.
@@ -83,6 +102,6 @@ def output_change(
     return sign * measure.change(latent, sign * effects, slice(None))
 
 
-def own_change(measure: "QueryOutput", latent: Tensor, shift: Tensor, inside: Tensor) -> Tensor:
+def own_change(measure: QueryOutput, latent: Tensor, shift: Tensor, inside: Tensor) -> Tensor:
     """As ``output_change``, ``(k, W)``, where each row moves its own latent by ``shift``."""
     return output_change(measure, latent, shift[:, None], inside[:, None])[:, 0]

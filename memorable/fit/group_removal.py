@@ -12,10 +12,10 @@ from tqdm.auto import tqdm
 from memorable.devices import CPU, Array, move, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.fit.baseline import baseline
-from memorable.fit.change import Change
-from memorable.fit.fit import RELIABLE_STEP, Fit
+from memorable.fit.change import Change, moves_penalty, untrusted
+from memorable.fit.fit import Fit
 from memorable.fit.groups import Groups
-from memorable.fit.long_steps import moves_penalty, untrusted
+from memorable.fit.with_posterior import RELIABLE_STEP, HasPosterior
 from memorable.memory import chunks
 from memorable.rows import Rows
 
@@ -29,81 +29,60 @@ _BATCHED_LATENTS = 256
 _RETRIED, _NOISY = 4, 1 / 3
 
 
+def leave_out(
+    fit: Fit, groups: Groups, *, refine: bool, method: str = "latent", every: bool = False
+) -> "GroupRemoval":
+    """Groups whose step cannot be trusted for ``method`` are refitted, or else named.
+
+    With ``every``, those that have no step at all are refitted in any case.
+    """
+    present = groups.totals(fit.weight) > 0
+    if present.sum() < 2:
+        raise ValueError("groups must hold two groups or more whose rows have weight.")
+    if not isinstance(fit, HasPosterior):
+        if not refine:
+            raise ValueError(
+                "This model has no formula for leaving out a whole group. Pass refine=True to "
+                "refit it once for each group, or use LocalDatamodel.fit(groups=...)."
+            )
+        return GroupRemoval(fit, groups, present)
+    removal, sole = GroupSteps.of(fit, groups), _sole_holders(fit, groups)
+    undefined = groups.totals(to_numpy(removal.shift.isnan().any(1))) > 0
+    sole &= ~undefined & (not fit.quadratic)
+    long = removal.too_long(present & ~undefined & ~sole, method)
+    if refine:
+        return replace(removal, refitted=undefined | sole | long)
+    if every:
+        removal, undefined = replace(removal, refitted=undefined), undefined & False
+    for chosen, cause in (
+        (
+            undefined,
+            "The other rows do not determine the fit without {}, as when one group holds all "
+            "the rows of a category and there is no penalty, so the answer is undefined (NaN).",
+        ),
+        (
+            sole,
+            "No row of some class is left without {}, and one Newton step understates that.",
+        ),
+        (long, "One Newton step is too long to trust for {}."),
+    ):
+        if chosen.any():
+            warnings.warn(
+                f"{cause.format(groups.name(chosen))} Pass refine=True to refit for those.",
+                UnreliableScoresWarning,
+                stacklevel=3,
+            )
+    return removal
+
+
 @dataclass(frozen=True)
 class GroupRemoval:
-    """What leaving out each group does: by one Newton step for all its rows, or by a real refit."""
+    """What leaving out each group does, by real refits."""
 
     fit: Fit
     groups: Groups
-    #: ``(n, B, T)``: the effects of a group's steps add up to the group's. NaN if it is undefined.
-    steps: Tensor
-    #: ``(n, C)``: each row's latent with its group minus without it.
-    shift: Tensor
     #: ``(G,)``: the groups whose answers come from refits.
     refitted: Array
-
-    @classmethod
-    def of(
-        cls, fit: Fit, groups: Groups, *, refine: bool, method: str = "latent", every: bool = False
-    ) -> "GroupRemoval":
-        """Groups whose step cannot be trusted for ``method`` are refitted, or else named.
-
-        With ``every``, those that have no step at all are refitted in any case.
-        """
-        present = groups.totals(fit.weight) > 0
-        if present.sum() < 2:
-            raise ValueError("groups must hold two groups or more whose rows have weight.")
-        sole = _sole_holders(fit, groups)
-        if not fit.has_scores:
-            if not refine:
-                raise ValueError(
-                    "This model has no formula for leaving out a whole group. Pass refine=True to "
-                    "refit it once for each group, or use LocalDatamodel.fit(groups=...)."
-                )
-            none = to_tensor(np.zeros(fit.data.target.shape), CPU)
-            return cls(fit, groups, none[..., None], none, present)
-        removal = cls.by_steps(fit, groups)
-        undefined = groups.totals(to_numpy(removal.shift.isnan().any(1))) > 0
-        sole &= ~undefined & (not fit.quadratic)
-        long = removal._too_long(present & ~undefined & ~sole, method)
-        if refine:
-            return replace(removal, refitted=undefined | sole | long)
-        if every:
-            removal, undefined = replace(removal, refitted=undefined), undefined & False
-        for chosen, cause in (
-            (
-                undefined,
-                "The other rows do not determine the fit without {}, as when one group holds all "
-                "the rows of a category and there is no penalty, so the answer is undefined (NaN).",
-            ),
-            (
-                sole,
-                "No row of some class is left without {}, and one Newton step understates that.",
-            ),
-            (long, "One Newton step is too long to trust for {}."),
-        ):
-            if chosen.any():
-                warnings.warn(
-                    f"{cause.format(groups.name(chosen))} Pass refine=True to refit for those.",
-                    UnreliableScoresWarning,
-                    stacklevel=3,
-                )
-        return removal
-
-    @classmethod
-    def by_steps(cls, fit: Fit, groups: Groups) -> "GroupRemoval":
-        """One step for each group, with no verdict on it. A group of one row has its step."""
-        scores, posterior, X = fit.scores, fit.posterior, fit.rows
-        steps, shift = scores.steps.clone(), scores.shift.clone()
-        for size, rows in _batches(groups, steps.shape[1]):
-            at = to_tensor(rows, CPU, None)
-            rest = X[rows], *move((scores.held(at), scores.pull(at)), fit.device)
-            one = len(rows) == size
-            found = posterior.joint_steps(*rest) if one else posterior.steps_by_group(*rest, size)
-            steps[at], shift[at] = move(found, CPU)
-        weights = to_tensor(groups.totals(fit.weight)[groups.codes, None], fit.device)
-        shift += (weights * fit.drift(X)).cpu()
-        return cls(fit, groups, steps, shift, np.zeros(len(groups), dtype=bool))
 
     @property
     def whole(self) -> Fit:
@@ -112,12 +91,7 @@ class GroupRemoval:
 
     def loo_predict(self, method: str) -> Array:
         """Each training row's prediction without its group."""
-        fit, X = self.fit, self.fit.rows
-        if fit.has_scores:
-            latent = (fit.scores.linearization.latent - self.shift).to(fit.device)
-            result = fit.respond(latent, self._variance, method)
-        else:
-            result = self.whole.predict(X, method)
+        result, X = self._unrefitted_predictions(method), self.fit.rows
         for group, refit in self.refits():
             rows = self.groups.rows(group)
             result[rows] = refit.predict(X[rows], method)
@@ -125,21 +99,27 @@ class GroupRemoval:
 
     def effects(self, X: Rows) -> Iterator[tuple[slice, Tensor]]:
         """Runs of g groups, and the latent at ``X`` with each minus without it: ``(m, g, C)``."""
-        fit, groups, latent = self.fit, self.groups, self.whole.latent(X)
-        everyone, weights = fit.rows, to_tensor(groups.totals(fit.weight), fit.device)
-        drift = fit.drift(X) + torch.zeros_like(latent)
-        posterior, refits = fit.posterior if fit.has_scores else None, self.refits()
-        parts = list(chunks(len(groups), latent.numel()))
+        latent, refits = self.whole.latent(X), self.refits()
+        parts = list(chunks(len(self.groups), latent.numel()))
         for run in tqdm(parts, desc="Influence", unit="chunk", delay=5, leave=False):
-            effects, rows = weights[run, None] * drift[:, None], groups.rows(run)
-            if posterior is not None and len(rows):
-                steps = self.steps[to_tensor(rows, CPU, None)].to(fit.device)
-                effects += posterior.summed_effects(X, everyone[rows], steps, groups.sizes[run])
+            effects = self._unrefitted_effects(X, latent, run)
             for place in np.flatnonzero(self.refitted[run]):
                 effects[:, place] = latent - next(refits)[1].latent(X)
-            if not run.start and fit.trainer.stochastic:
+            if not run.start and self.fit.trainer.stochastic:
                 self._warn_if_noise(X, effects, np.flatnonzero(self.refitted[run])[:_RETRIED])
             yield run, effects
+
+    def refits(self) -> Iterator[tuple[int, Fit]]:
+        """Each group in ``refitted``, with the refit without it."""
+        chosen = np.flatnonzero(self.refitted).tolist()
+        for group in tqdm(chosen, desc="Refitting", unit="group", delay=2, leave=False):
+            yield group, self.fit.without(self.groups.rows(group))
+
+    def _unrefitted_predictions(self, method: str) -> Array:
+        return self.whole.predict(self.fit.rows, method)
+
+    def _unrefitted_effects(self, X: Rows, latent: Tensor, run: slice) -> Tensor:
+        return latent.new_zeros(len(latent), run.stop - run.start, latent.shape[1])
 
     def _warn_if_noise(self, X: Rows, effects: Tensor, chosen: Array) -> None:
         """Measure these groups again under another seed, and say if the two hardly agree."""
@@ -161,11 +141,44 @@ class GroupRemoval:
                 stacklevel=5,
             )
 
-    def refits(self) -> Iterator[tuple[int, Fit]]:
-        """Each group in ``refitted``, with the refit without it."""
-        chosen = np.flatnonzero(self.refitted).tolist()
-        for group in tqdm(chosen, desc="Refitting", unit="group", delay=2, leave=False):
-            yield group, self.fit.without(self.groups.rows(group))
+
+@dataclass(frozen=True)
+class GroupSteps(GroupRemoval):
+    """The groups that are not refitted take one Newton step for all their rows."""
+
+    fit: HasPosterior
+    #: ``(n, B, T)``: the effects of a group's steps add up to the group's. NaN if it is undefined.
+    steps: Tensor
+    #: ``(n, C)``: each row's latent with its group minus without it.
+    shift: Tensor
+
+    @classmethod
+    def of(cls, fit: HasPosterior, groups: Groups) -> "GroupSteps":
+        """One step for each group, with no verdict on it. A group of one row has its step."""
+        scores, posterior, X = fit.scores, fit.posterior, fit.rows
+        steps, shift = scores.steps.clone(), scores.shift.clone()
+        for size, rows in _batches(groups, steps.shape[1]):
+            at = to_tensor(rows, CPU, None)
+            rest = X[rows], *move((scores.held(at), scores.pull(at)), fit.device)
+            one = len(rows) == size
+            found = posterior.joint_steps(*rest) if one else posterior.steps_by_group(*rest, size)
+            steps[at], shift[at] = move(found, CPU)
+        weights = to_tensor(groups.totals(fit.weight)[groups.codes, None], fit.device)
+        shift += (weights * fit.drift(X)).cpu()
+        return cls(fit, groups, np.zeros(len(groups), dtype=bool), steps, shift)
+
+    def _unrefitted_predictions(self, method: str) -> Array:
+        latent = (self.fit.scores.linearization.latent - self.shift).to(self.fit.device)
+        return self.fit.respond(latent, self._variance, method)
+
+    def _unrefitted_effects(self, X: Rows, latent: Tensor, run: slice) -> Tensor:
+        fit, groups, rows = self.fit, self.groups, self.groups.rows(run)
+        weights = to_tensor(groups.totals(fit.weight)[run, None], fit.device)
+        effects = weights * (fit.drift(X) + torch.zeros_like(latent))[:, None]
+        if len(rows):
+            steps = self.steps[to_tensor(rows, CPU, None)].to(fit.device)
+            effects += fit.posterior.summed_effects(X, fit.data.X[rows], steps, groups.sizes[run])
+        return effects
 
     def _variance(self) -> Tensor:
         variance = self.fit.loo_variance().cpu()
@@ -175,7 +188,7 @@ class GroupRemoval:
             variance[to_tensor(change.leaving, CPU, None)] = change.at(change.Z)[1]().cpu()
         return variance.to(self.fit.device)
 
-    def _too_long(self, among: Array, method: str) -> Array:
+    def too_long(self, among: Array, method: str) -> Array:
         """The groups whose step is in doubt at their own rows, where it moves the latent most."""
         fit, groups = self.fit, self.groups
         long: Array = among & (groups.sizes == 1) & (groups.totals(fit.unreliable) > 0)

@@ -7,12 +7,12 @@ import torch
 from tqdm.auto import tqdm
 
 from memorable.devices import Array, to_numpy, to_tensor
-from memorable.fit.fit import Fit
+from memorable.fit.with_posterior import HasPosterior
 from memorable.memory import chunks
 from memorable.rows import Rows
 
 
-def jackknife_plus(fit: Fit, X: Rows, level: float) -> Array:
+def jackknife_plus(fit: HasPosterior, X: Rows, level: float) -> Array:
     """Bounds ``(m, 2)``, or ``(m, n_targets, 2)``.
 
     Each row offers the prediction without it, plus and minus its own leave-one-out error, and the

@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from memorable.devices import CPU, Array, to_numpy, to_tensor
-from memorable.fit.fit import Fit
+from memorable.devices import CPU, Array, to_tensor
+from memorable.fit.fit import Fit, HasEffects
 from memorable.fit.group_removal import GroupRemoval
 from memorable.fit.outputs import encode_targets
 from memorable.likelihoods import Likelihood
-from memorable.memory import chunks
 from memorable.rows import Rows
 from memorable.validation import check_sample_weight
 
@@ -97,19 +95,10 @@ class Metric:
         return value.reshape(())
 
 
-def row_effects(fit: Fit, X: Rows, metric: Metric) -> Array:
+def row_effects(fit: HasEffects, X: Rows, metric: Metric) -> Array:
     """The metric with each row minus without it ``(n,)``, to first order in the predictions."""
-    gradient = metric.gradient(fit.latent(X).cpu()).to(fit.device)
-    if not fit.has_scores:
-        parts = list(chunks(len(gradient), len(fit.weight) // 4))
-        bar = tqdm(parts, desc="Influence", unit="chunk", delay=5, leave=False)
-        return np.asarray(sum(to_numpy(fit.effects(X[p], gradient[p]).sum((0, 2))) for p in bar))
-    fit.warn_if_undefined()
-    # inv(H) is symmetric, so the queries can push on the training rows, all at once.
-    steps = fit.scores.steps
-    pushed = fit.posterior.total_effect(fit.rows, X, gradient.reshape(-1, *steps.shape[1:]))
-    drift = float((gradient * fit.drift(X)).sum())
-    return np.asarray(to_numpy((pushed.cpu() * steps.flatten(1)).sum(1)) + drift * fit.weight)
+    fit.warn_if_doubtful()
+    return fit.total_effects(X, metric.gradient(fit.latent(X).cpu()).to(fit.device))
 
 
 def group_effects(removal: GroupRemoval, X: Rows, metric: Metric) -> Array:

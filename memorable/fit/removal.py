@@ -7,21 +7,21 @@ from torch import Tensor
 
 from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning, name_rows
-from memorable.fit.change import Change, require_defined
-from memorable.fit.fit import Fit
-from memorable.fit.long_steps import untrusted
+from memorable.fit.change import Change, require_defined, untrusted
+from memorable.fit.fit import Fit, require
+from memorable.fit.with_posterior import HasPosterior
 from memorable.rows import Rows
 
 # Unreliable rows matter once they are this share of the rows, or of the leave-one-out deviance.
 _MATTERING_ROWS, _MATTERING_DEVIANCE = 0.01, 0.1
 
 
-def loo_step(fit: Fit, method: str) -> Array:
+def loo_step(fit: HasPosterior, method: str) -> Array:
     """Each training row's prediction without it, by one Newton step."""
     return fit.respond(fit.scores.loo_latent.to(fit.device), fit.loo_variance, method)
 
 
-def loo_predict(fit: Fit, method: str, *, refine: bool) -> Array:
+def loo_predict(fit: HasPosterior, method: str, *, refine: bool) -> Array:
     """``loo_step``, with the rows that it fails for either refitted or named in a warning."""
     if not refine:
         warn_if_unreliable(fit)
@@ -38,6 +38,7 @@ def predict_without(fit: Fit, X: Rows, rows: Array, method: str, *, refine: bool
         return fit.predict(X, method)
     if refine:
         return refit_without(fit, rows).predict(X, method)
+    fit = require(fit, HasPosterior)
     fit.data.check_unchanged()
     change = Change.without(fit, rows)
     fall, variance = change.at(X)
@@ -72,9 +73,9 @@ def _check_step(change: Change, X: Rows, fall: Tensor, method: str, where: str) 
         )
 
 
-def warn_if_unreliable(fit: Fit) -> None:
+def warn_if_unreliable(fit: HasPosterior) -> None:
     """Name the rows whose leave-one-out step is undefined, or unreliable enough to matter."""
-    fit.warn_if_undefined()
+    fit.warn_if_doubtful()
     scores = fit.scores
     flagged = fit.unreliable & ~to_numpy(scores.undefined)
     if not flagged.any():
@@ -90,7 +91,7 @@ def warn_if_unreliable(fit: Fit) -> None:
         )
 
 
-def _warn_if_class_removed(fit: Fit, rows: Array) -> bool:
+def _warn_if_class_removed(fit: HasPosterior, rows: Array) -> bool:
     codes, classes, present = fit.data.codes, fit.data.classes, fit.weight > 0
     if codes is None or classes is None or fit.quadratic:
         return False

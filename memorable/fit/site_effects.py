@@ -16,7 +16,7 @@ from memorable.devices import Array, move, to_numpy, to_tensor
 from memorable.fit.effects import Effects, output_change, own_change, step_in
 from memorable.fit.fit import Fit
 from memorable.fit.outputs import QueryOutput
-from memorable.memory import chunks, require_memory
+from memorable.memory import chunks
 from memorable.posterior.formulas import product, removal_gain, trace
 from memorable.posterior.jacobians import Blocks, JacobianMap, merged
 from memorable.posterior.sites import Folded, Sites, affordable, kernel, own_kernel
@@ -39,7 +39,7 @@ class View:
     #: ``(n, K, K)`` in a ``basis`` ``(n, K, C)``, which is all C directions if it is ``None``.
     curvature: Tensor
     basis: Tensor | None
-    #: For each of the ``DAMPINGS``, its least share of an average row's curvature.
+    #: For each of the ``OPINIONS``, its least share of an average row's curvature.
     shares: tuple[float, float, float]
     #: The products that one damping's solve for all the candidates may take.
     work: float
@@ -48,7 +48,7 @@ class View:
 
 
 def ladder(sites: Sites, delta: float, weight: Array, shares: tuple[float, ...]) -> list[float]:
-    """The ``DAMPINGS``: for a model at its optimum, for the usual one, and for one far from it.
+    """The ``OPINIONS``: for a model at its optimum, for the usual one, and for one far from it.
 
     A model that stopped early has not moved along its flat directions, as if its prior were
     stronger. That strength follows the curvature of an average row, however small delta is.
@@ -72,7 +72,7 @@ def site_effects(
     *,
     own: bool,
 ) -> Effects:
-    """``Fit.effects_by_damping``, for a model that looks like this under this prior precision."""
+    """``HasOpinions.opinions``, for a model that looks like this under this prior precision."""
     jacobians, rows, latent, device = Folded(view.jacobians), view.rows, view.latent, fit.device
     measure = move(measure, device)
     m, n, n_latent = X.shape[0], len(candidates), latent.shape[1]
@@ -88,8 +88,6 @@ def site_effects(
     every_direction = cheap or n_latent == 1 or (own and width > 1)
     moving = _Candidates.of(fit, sites, candidates, latent, every_direction=every_direction)
     queries = _Queries.of(measure, fit.latent(X))
-    what = f"The effects of {n:,} candidates on {m:,} queries"
-    require_memory(4 * len(factors) * m * n * width, what, "Use fewer queries.", device)
     effects = latent.new_empty((len(factors), m, n, width), dtype=torch.float32)
     own_effects, n_done = latent.new_empty((len(factors), n, width)), 0
 

@@ -3,17 +3,14 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from memorable.devices import Array
+from memorable.fit.fit import Fit, Trainer
 from memorable.rows import Rows
-
-if TYPE_CHECKING:
-    from memorable.fit.fit import Fit
 
 #: A stack asks which models have converged once in this many steps, as it must wait for the answer.
 CHECK_EVERY = 3
@@ -24,7 +21,7 @@ class StackPlan:
     """What all subsets of one datamodel share."""
 
     #: The fit on all rows.
-    fit: "Fit"
+    fit: Fit
     #: Sorted positions of the N candidates. The other training rows are in every subset.
     candidates: Array
     inclusion_prob: float
@@ -44,7 +41,7 @@ class StackPlan:
         return replace(self, fit=replace(self.fit, trainer=trainer), device=device)
 
     @cached_property
-    def centre(self) -> "Fit":
+    def centre(self) -> Fit:
         """The fit with each candidate at ``inclusion_prob`` of its weight."""
         share = np.full(len(self.candidates), self.inclusion_prob)
         return self.fit.refit(self.weights(share))
@@ -67,12 +64,25 @@ class Stack(ABC):
         One that diverges or does not converge is all NaN.
         """
 
-    def fits(self, masks: Array, seeds: Array) -> "list[Fit | None] | None":
+    def fits(self, masks: Array, seeds: Array) -> list[Fit | None] | None:
         """The models of ``train`` themselves, with ``None`` for one that diverged.
 
         A stack that keeps no whole models returns ``None``, and they are refitted one by one.
         """
         return None
+
+
+class Stacks(Trainer):
+    """A trainer that can train many subsets at once."""
+
+    @property
+    def stacks(self) -> bool:
+        """Whether a user may expect ``stack`` to work, and so should be told if it does not."""
+        return True
+
+    @abstractmethod
+    def stack(self, plan: StackPlan) -> Stack:
+        """What does that, or a ``NotStackableError``."""
 
 
 class NotStackableError(Exception):

@@ -1,12 +1,11 @@
 """The supporters and opponents of one prediction."""
 
-from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
 
 from memorable.applications.explain import explain_prediction
-from memorable.estimators.unwrap import unwrap
+from memorable.estimators.unwrap import Parts, unwrap
 from memorable.plotting.base import BLUE, PLAIN, RED, Display, require
 from memorable.plotting.tiles import as_images, draw_tiles, training_images
 from memorable.rows import count_rows
@@ -95,8 +94,8 @@ class ExplanationDisplay(Display):
         table = explain_prediction(estimator, X, y, query=query, **options)
         if images is not None:
             n_rows = None if X is None else count_rows(X)
-            with suppress(ValueError):  # a datamodel of another library's model keeps no rows
-                n_rows = n_rows or unwrap(estimator).n_given
+            if n_rows is None and Parts.of(estimator).ours:  # other models keep no rows
+                n_rows = unwrap(estimator).n_given
             images = training_images(images, n_rows, table["row"].to_numpy())
         return cls(table, images=images, query_image=query_image).plot(ax, cmap=cmap)
 

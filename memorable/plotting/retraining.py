@@ -8,6 +8,7 @@ from sklearn.metrics import r2_score
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
+from memorable import fit as ability
 from memorable.datamodel import LocalDatamodel
 from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.estimators.unwrap import Subject, unwrap
@@ -151,7 +152,7 @@ def _held_out(datamodel: LocalDatamodel, query: int | None) -> tuple[Array, Arra
 
 
 def _left_out(subject: Subject, output: str, n_rows: int, generator: Any) -> tuple[Array, Array]:
-    fit = subject.fit
+    fit = ability.require(subject.fit, ability.HasPosterior)
     measure = QueryOutput(output, fit.likelihood, to_tensor(fit.data.target, CPU))
     full = measure(fit.scores.linearization.latent)
     predicted = to_numpy(full - measure(fit.scores.loo_latent))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from memorable.codec import stored
 from memorable.devices import Array, to_numpy, to_tensor
-from memorable.memory import chunks, fits_in_memory, require_memory
+from memorable.memory import chunks, fits_in_memory
 from memorable.posterior.gauss_newton import ExactFunctions, factor
 from memorable.posterior.jacobians import (
     Block,
@@ -96,7 +96,6 @@ def affordable(
     size = blocks[0].grads.element_size()
     while most > _FEWEST_IN_MEMORY and not fits_in_memory(size * _values(most, width), device):
         most = most * 3 // 4
-    require_memory(size * _values(most, width), f"{most:,} sites", "Free some memory.", device)
     return most
 
 

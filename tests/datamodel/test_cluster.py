@@ -13,7 +13,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from memorable import MemorableGP, MemorableLogistic, MemorableNet, MemorableRidge
-from memorable.datamodel.running.engines import JoblibEngine, choose_engine
+from memorable.datamodel.assembly import choose_engine
+from memorable.datamodel.running.engines import JoblibEngine
 from tests.datamodel.helpers import (
     Additive,
     additive_data,
@@ -89,7 +90,7 @@ def test_workers_train_stacks_that_give_the_weights_of_one_machine(
     estimator, data, atol, dask_client, monkeypatch
 ):
     here = fitted(estimator, data, n_subsets=12, n_validation=4)
-    monkeypatch.setattr("memorable.datamodel.running.learners.FrozenLearner.stack", None)
+    monkeypatch.setattr("memorable.datamodel.learner.Learner.stack", None)
     with joblib.parallel_config(backend="dask"):
         there = fitted(estimator, data, n_subsets=12, n_validation=4)
     assert there.engine_ == "stacked"

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 import memorable
 from memorable import MemorableLogistic, MemorableRidge, UnreliableScoresWarning
-from memorable.datamodel.running.engines import choose_engine
+from memorable.datamodel.assembly import choose_engine
 from memorable.families.linear.trainer import LinearTrainer
 from memorable.fit import NotStackableError
 from tests.datamodel.helpers import (

@@ -40,13 +40,13 @@ def test_the_default_check_of_a_small_budget_is_small():
 
 @pytest.mark.parametrize("spoil", [lambda e: -e[:, :, ::-1], lambda e: 30 * np.roll(e, 1, 2)])
 def test_a_misleading_guide_is_as_good_as_none(spoil, truth, monkeypatch):
-    right = NetFit.effects_by_damping
+    right = NetFit.opinions
 
     def wrong(*args, **kwargs):
         found = right(*args, **kwargs)
         return Effects(spoil(found.on_queries), found.own)
 
-    monkeypatch.setattr(NetFit, "effects_by_damping", wrong)
+    monkeypatch.setattr(NetFit, "opinions", wrong)
     settings = {"n_subsets": 96, "n_validation": 0, "paired": True, "n_prior_fits": 8}
     guided, plain = (
         relative_error(fitted(NET, DATA, weight_estimator=method, **settings).weights_, truth)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from memorable.datamodel.subsets import Sampler, Stream, exposed_groups
+from memorable.datamodel.subsets import Sampler, Use, exposed_groups
 
 
-def sampler(n=50, q=0.5, paired=False, repeats=1, groups=(), stream=Stream.SUBSETS):
+def sampler(n=50, q=0.5, paired=False, repeats=1, groups=(), stream=Use.SUBSETS):
     return Sampler(7, stream, n, q, paired, repeats, groups)
 
 
@@ -32,7 +32,7 @@ def test_a_pair_is_complementary_and_shares_its_seeds():
 
 
 def test_held_out_subsets_and_seeds_are_not_those_of_the_estimate():
-    used, held = (sampler(stream=s).fits(0, 100) for s in (Stream.SUBSETS, Stream.VALIDATION))
+    used, held = (sampler(stream=s).fits(0, 100) for s in (Use.SUBSETS, Use.VALIDATION))
     assert len(np.unique(np.r_[used[0], held[0]], axis=0)) == 200
     assert not np.intersect1d(used[1], held[1]).size
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from memorable import MemorableLogistic, UnreliableScoresWarning, plan_budget
-from memorable.datamodel.weights.guided import Equations, Guide
+from memorable.datamodel.weights.equations import Equations, Guess
 from memorable.datamodel.weights.regression import Regression, Targets
 from memorable.datamodel.weights.tally import Columns, Record, Sums
 from tests.datamodel.helpers import (
@@ -34,7 +34,7 @@ def simulate(kind, truth, n_subsets, noise, paired=False, own=None, seed=1):
 
 def regress(record, guide=None):
     equations = Equations(record, np.ones(len(record.mask_sum), dtype=bool))
-    return equations.solve(None if guide is None else Guide(guide, np.zeros(0), np.zeros(0)))
+    return equations.solve(None if guide is None else Guess(guide, np.zeros(0), np.zeros(0)))
 
 
 def test_difference_is_the_mean_with_minus_the_mean_without():

@@ -64,7 +64,7 @@ def test_rows_put_in_and_taken_out_match_real_refits(name, tolerance):
     outputs = ("latent", "loss", "margin")[: 2 + fit.likelihood.classifies]
     measures = [QueryOutput.of(fit, X, y, output) for output in outputs]
     for measure, truth in zip(measures, by_refits(fit, X, measures), strict=True):
-        found = fit.effects_by_damping(X, measure, CANDIDATES, (LEAST,), own=True)
+        found = fit.opinions(X, measure, CANDIDATES, (LEAST,), own=True)
         for side in (slice(0, None, 2), slice(1, None, 2)):  # the least damping is the prior's
             assert relative_error(found.on_queries[0][:, side], truth[:, side]) < tolerance
         assert relative_error(found.own[0], truth[4 + CANDIDATES, CANDIDATES]) < tolerance
@@ -73,10 +73,10 @@ def test_rows_put_in_and_taken_out_match_real_refits(name, tolerance):
 def test_moving_a_row_along_its_residual_alone_is_close_to_moving_it_freely(monkeypatch):
     fit, X, y = retrained("softmax net")
     task = X, QueryOutput.of(fit, X, y, "margin"), np.arange(150), (USUAL,)
-    free = fit.effects_by_damping(*task, own=True)
+    free = fit.opinions(*task, own=True)
     monkeypatch.setattr(site_effects, "_EVERY_DIRECTION_WORK", 0)
     monkeypatch.setattr("memorable.memory.CHUNK_VALUES", 2000)
-    along = fit.effects_by_damping(*task, own=True)
+    along = fit.opinions(*task, own=True)
     assert 0 < relative_error(along.on_queries, free.on_queries) < 0.05
     assert relative_error(along.own, free.own) < 0.05
 
@@ -93,7 +93,7 @@ def test_a_badly_wrong_row_is_put_in_far_better_than_by_one_newton_step():
         float(x[0]) for x in (known.variance, known.curvature, known.residual)
     )
     newton = v * residual / (1 + v * curvature)
-    found = fit.effects_by_damping(X[:1], measure, np.array([0]), (LEAST,), own=True).own.item()
+    found = fit.opinions(X[:1], measure, np.array([0]), (LEAST,), own=True).own.item()
     assert abs(found - truth) < 0.25 * abs(newton - truth)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from memorable.applications.continual.records import Records
 from memorable.devices import CPU, Array, to_numpy, to_tensor
-from memorable.fit import Fit
+from memorable.fit import HasPosterior
 from memorable.posterior.base import Posterior
 from memorable.posterior.formulas import block_diagonal
 from memorable.rows import Matrix
@@ -27,7 +27,7 @@ _SWEEPS = 2
 _DAMPING = 0.03
 
 
-def hand_over(fit: Fit, owner: Array, pool: Records, kept: Array, chance: Array) -> Array:
+def hand_over(fit: HasPosterior, owner: Array, pool: Records, kept: Array, chance: Array) -> Array:
     """The new targets ``(k, C)`` of the ``kept`` rows, for weights divided by ``chance``.
 
     ``fit`` is on copies of the rows of ``pool``; ``owner`` is the row of each copy.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from memorable.applications.continual.batch_checks import read_batch
 from memorable.applications.continual.settings import (
-    Settings,
+    PastSettings,
     checked_model,
     criterion_used,
     entropy,
@@ -313,7 +313,7 @@ class MemorablePast(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mis
             )
         batch, likelihood = read_batch(self, state, model, X, y, classes, sample_weight)
         self.criterion_ = criterion_used(self)
-        settings = Settings(
+        settings = PastSettings(
             model=model,
             likelihood=likelihood,
             device=resolve_device(model.device),

@@ -11,7 +11,6 @@ from memorable.devices import Array, to_tensor
 from memorable.families.net.eval_mode import evaluating
 from memorable.families.net.network import Network, as_latent, own_dtype
 from memorable.likelihoods import Likelihood
-from memorable.memory import require_memory
 from memorable.posterior.kronecker import Kronecker
 from memorable.samples import one_tensor
 
@@ -31,7 +30,7 @@ def restricted(latent: Tensor, allowed: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Readout:
+class Held:
     """The outputs that are held: the latent, or the mean of the likelihood."""
 
     likelihood: Likelihood
@@ -62,7 +61,7 @@ class Pack:
     """Some rows of the memory, on the device and in the module's precision."""
 
     x: Tensor
-    readout: Readout
+    readout: Held
     #: ``(m, C)``: the outputs as they were when each row's task had been learned.
     before: Tensor
     #: ``inv(K)`` for each output, ``(C, m, m)``; 0 between rows of different tasks.
@@ -87,15 +86,9 @@ def pack_memory(
 ) -> list[Pack]:
     """The memory, in which each task's rows stand together, cut into packs."""
     device, dtype = network.device, own_dtype(network.module)
-    require_memory(
-        dtype.itemsize * latent.size * min(len(X), PACK_ROWS),
-        f"The kernels of {len(X):,} kept rows and {latent.shape[1]:,} outputs",
-        "Lower memory_size.",
-        device,
-    )
     packs = []
     for rows in np.array_split(np.arange(len(X)), math.ceil(len(X) / PACK_ROWS)):
-        readout = Readout(likelihood, hold, to_tensor(allowed[rows], device, None))
+        readout = Held(likelihood, hold, to_tensor(allowed[rows], device, None))
         before = to_tensor(latent[rows], device)
         kernel = _kernels(posterior, X[rows], readout.jacobian(before))
         same_task = to_tensor(task[rows, None] == task[rows], device)
@@ -114,7 +107,7 @@ def _kernels(posterior: Kronecker, X: Array, jacobian: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
-def _ridge(kernel: Tensor, same_task: Tensor, readout: Readout) -> Tensor:
+def _ridge(kernel: Tensor, same_task: Tensor, readout: Held) -> Tensor:
     typical = kernel.diagonal(dim1=1, dim2=2) @ same_task / same_task.sum(0)
     ridge = RIDGE[readout.hold] * typical
     if readout.hold == "mean" and readout.likelihood.classifies:

@@ -15,7 +15,7 @@ from memorable.validation import check_flag, check_number, check_option
 
 
 @dataclass(frozen=True)
-class Settings:
+class PastSettings:
     """What one call needs besides its rows and the past."""
 
     #: An unfitted clone of the estimator, which the call may fit.

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from memorable.applications.continual.handover import hand_over
 from memorable.applications.continual.records import Records
-from memorable.applications.continual.settings import Settings, is_network
+from memorable.applications.continual.settings import PastSettings, is_network
 from memorable.applications.coverage import covering_rows
 from memorable.applications.draws import blend, draw, quotas
 from memorable.codec import stored
 from memorable.devices import CPU, Array, to_tensor
 from memorable.estimators.staged import Batch, fit_apart
 from memorable.estimators.unwrap import unwrap
+from memorable.fit import HasPosterior, require
 from memorable.likelihoods import MASKED_LATENT
 from memorable.rows import Matrix
 
@@ -36,7 +37,7 @@ class Stream:
     memory: Records
 
     @staticmethod
-    def learn(past: "Stream | None", batch: Records, settings: Settings) -> "Stream":
+    def learn(past: "Stream | None", batch: Records, settings: PastSettings) -> "Stream":
         """The state after one more batch."""
         pool = batch if past is None else past.memory.then(batch)
         model = None
@@ -46,7 +47,9 @@ class Stream:
         kept, chance = _keep(model, pool, copies, settings, batch.weight.sum())
         memory = dataclasses.replace(pool.take(kept), weight=pool.weight[kept] / chance)
         if model is not None and len(kept) < len(pool):
-            target = hand_over(unwrap(model).fit, copies.row, pool, kept, chance)
+            target = hand_over(
+                require(unwrap(model).fit, HasPosterior), copies.row, pool, kept, chance
+            )
             memory = dataclasses.replace(memory, target=target)
         return Stream(model, memory)
 
@@ -84,7 +87,7 @@ class Copies:
     can_be_fitted: bool
 
     @staticmethod
-    def of(target: Array, weight: Array, settings: Settings) -> "Copies":
+    def of(target: Array, weight: Array, settings: PastSettings) -> "Copies":
         """The copies for targets ``(n, C)`` with these weights."""
         if not settings.likelihood.classifies:
             y = target[:, 0] if target.shape[1] == 1 else target
@@ -102,7 +105,7 @@ class Copies:
 
 
 def _keep(
-    model: Any, pool: Records, copies: Copies, settings: Settings, new_weight: float
+    model: Any, pool: Records, copies: Copies, settings: PastSettings, new_weight: float
 ) -> tuple[Array, Array]:
     """The sorted positions of the rows that stay, and what each one's weight is divided by."""
     size, rng = settings.memory_size, settings.rng
@@ -114,7 +117,9 @@ def _keep(
     # A kept row takes over the leverage of the rows that are most like it.
     share, quota = blend(leverage, pool.weight), quotas(pool.codes, size, even=True)
     rows = np.searchsorted(copies.row, np.arange(len(pool)))
-    kept, stands_for = covering_rows(unwrap(model).fit, rows, pool.codes, share, quota, rng)
+    kept, stands_for = covering_rows(
+        require(unwrap(model).fit, HasPosterior), rows, pool.codes, share, quota, rng
+    )
     chance = share[kept] / stands_for
     # Extra weight makes up for the directions that a small memory misses. But it would compound
     # from call to call, and drown the later batches.
@@ -122,7 +127,7 @@ def _keep(
     return kept, chance * total / np.clip(total, least, least + (_MOST_GROWTH - 1) * new_weight)
 
 
-def _fit(pool: Records, copies: Copies, last: Any, settings: Settings) -> Any:
+def _fit(pool: Records, copies: Copies, last: Any, settings: PastSettings) -> Any:
     """Train on the targets and the corrected weights, but tune on the rows as they were given.
 
     The targets have less noise than labels do, and a weight that corrects for a draw is no count

@@ -17,7 +17,7 @@ from memorable.applications.continual.penalty import (
     restricted,
 )
 from memorable.applications.continual.records import Records
-from memorable.applications.continual.settings import Settings
+from memorable.applications.continual.settings import PastSettings
 from memorable.applications.draws import draw, in_turns
 from memorable.codec import stored
 from memorable.devices import CPU, Array, move, surviving_device, to_numpy, to_tensor
@@ -54,7 +54,7 @@ class Tasks:
     device: str
 
     @staticmethod
-    def learn(past: "Tasks | None", task: Records, settings: Settings) -> "Tasks":
+    def learn(past: "Tasks | None", task: Records, settings: PastSettings) -> "Tasks":
         """The state after one more task."""
         net, device = settings.model, settings.device
         codes = task.y if settings.likelihood.classifies else None
@@ -91,7 +91,7 @@ class Tasks:
         heads = {number: heads[number] for number in np.unique(memory.batch).tolist()}
         return Tasks(network, likelihood, move(gauss_newton, CPU), memory, heads, str(device))
 
-    def penalty(self, steps: int, settings: Settings) -> Extra:
+    def penalty(self, steps: int, settings: PastSettings) -> Extra:
         """What holds the network through the next task, whose epochs have this many steps."""
         network, gauss_newton = move((self.network, self.gauss_newton), settings.device)
         delta, memory = float(settings.model.prior_precision), self.memory
@@ -168,7 +168,7 @@ class _TaskFit:
         root = curvature_root(curvature, weight, self._likelihood)
         return kronecker.diagonal(self._network, task.X[rows], root, None)
 
-    def scores(self, gauss_newton: list[Tensor], settings: Settings, room: int) -> Array:
+    def scores(self, gauss_newton: list[Tensor], settings: PastSettings, room: int) -> Array:
         """Higher is better. Only the order of the first ``room`` rows need be good."""
         if settings.criterion == "lambda":
             return self._lambda

@@ -10,7 +10,8 @@ from scipy import sparse
 from sklearn.base import clone, is_classifier
 
 from memorable.estimators.foreign.objectives import is_linear, is_ridge
-from memorable.estimators.pipelines import is_fitted, take_apart, transform
+from memorable.estimators.pipelines import transform
+from memorable.estimators.unwrap import Parts
 from memorable.families.linear.forms import products
 from memorable.families.net.randomness import undisturbed
 from memorable.rows import own_copy
@@ -23,12 +24,12 @@ _ALWAYS = 1e9
 
 
 @undisturbed()
-def folds_are_cheaper(estimator: Any, X: Any, y: Any) -> bool:
+def folds_are_cheaper(parts: Parts, X: Any, y: Any) -> bool:
     """As they are for wide sparse rows, and for many classes with many features."""
-    steps, model = take_apart(estimator)
+    steps, model = parts.steps, parts.model
     if not is_linear(model) or X is None or y is None:
         return False
-    if is_fitted(estimator):
+    if parts.fitted:
         X = transform(steps, X)
     else:
         X = own_copy(X) if steps else X

@@ -28,9 +28,9 @@ from memorable.devices import Array
 from memorable.estimators.base import scoring_on_demand
 from memorable.estimators.foreign.losses import loss_of
 from memorable.estimators.foreign.readout import ask
-from memorable.estimators.pipelines import inside, is_fitted, is_search, take_apart
+from memorable.estimators.pipelines import inside, is_fitted, is_search
 from memorable.estimators.refit import Params, as_trained, check_starts_afresh, refit
-from memorable.estimators.unwrap import Subject
+from memorable.estimators.unwrap import Parts, Subject
 from memorable.exceptions import UnreliableScoresWarning, name_rows
 from memorable.families.net.randomness import undisturbed
 from memorable.fit import Fit
@@ -56,14 +56,9 @@ _COMPARED_ROWS = 300
 Refits: TypeAlias = Iterator[tuple[Any, Array, Any]]
 
 
-def judge_by_folds(
-    estimator: Any, X: Any, y: Any, cv: Any, weight: Any, params: Params
-) -> tuple[Array, Judgement]:
+def judge_by_folds(parts: Parts, X: Any, y: Any, cv: Any) -> tuple[Array, Judgement]:
     """The labels or targets, and their scores under clones that did not see them."""
-    model = take_apart(estimator)[1]
-    known = hasattr(model, "__sklearn_tags__") and not isinstance(model, type)
-    if not (known and (is_classifier(model) or is_regressor(model))):
-        raise ValueError(f"estimator must be a classifier or a regressor; got {model!r}.")
+    estimator, model, weight, params = parts.estimator, parts.model, parts.weight, parts.params
     if X is None or y is None:
         raise ValueError("This model is judged by refitting it over folds, so pass X and y.")
     given = check_targets(y) if is_regressor(model) else _check_labels(y)

@@ -23,7 +23,7 @@ from memorable.applications.labels.targets import (
 )
 from memorable.devices import Array, to_numpy
 from memorable.exceptions import UnreliableScoresWarning
-from memorable.fit import Fit
+from memorable.fit import HasFeatures, HasPosterior
 from memorable.fit.removal import loo_step
 from memorable.memory import chunks
 
@@ -40,14 +40,14 @@ _MEMORISED = 0.5
 _OR_FOLDS = ", or pass pred_probs from networks retrained over folds"
 
 
-def judge_fit(fit: Fit) -> Judgement:
+def judge_fit(fit: HasPosterior) -> Judgement:
     """Score every training row."""
-    fit.warn_if_undefined()
+    fit.warn_if_doubtful()
     codes, classes = fit.data.codes, fit.data.classes
     return _targets(fit) if codes is None or classes is None else _labels(fit, codes, classes)
 
 
-def _labels(fit: Fit, codes: Array, classes: Array) -> Judgement:
+def _labels(fit: HasPosterior, codes: Array, classes: Array) -> Judgement:
     present = fit.weight > 0
     logits = to_numpy(fit.likelihood.logits(fit.scores.loo_latent)).copy()
     fitted = to_numpy(fit.likelihood.logits(fit.scores.linearization.latent)).argmax(1) == codes
@@ -55,7 +55,7 @@ def _labels(fit: Fit, codes: Array, classes: Array) -> Judgement:
     held = present & fitted & fit.unreliable & np.isfinite(logits).all(1)
     vouched: Array | bool = True
     if held.sum() >= (present & ~fitted).sum():
-        features = fit.learned_features()
+        features = fit.learned_features() if isinstance(fit, HasFeatures) else None
         if features is not None:
             judgement = judge_by_votes(to_numpy(features), codes, classes, present)
             doubted = present & (judgement.scores > judgement.threshold)
@@ -72,7 +72,7 @@ def _labels(fit: Fit, codes: Array, classes: Array) -> Judgement:
     return replace(judgement, vouched=vouched)
 
 
-def _refit_without(fit: Fit, rows: Array, codes: Array) -> Array:
+def _refit_without(fit: HasPosterior, rows: Array, codes: Array) -> Array:
     """These rows' logits from a few refits, each without an even share of every class's rows."""
     order, logits = np.argsort(codes[rows], kind="stable"), []
     parts = [order[start::_REFITS] for start in range(min(_REFITS, len(rows)))]
@@ -82,7 +82,7 @@ def _refit_without(fit: Fit, rows: Array, codes: Array) -> Array:
     return np.asarray(np.concatenate(logits)[np.argsort(np.concatenate(parts))])
 
 
-def moderated(fit: Fit, logits: Array, codes: Array) -> Array:
+def moderated(fit: HasPosterior, logits: Array, codes: Array) -> Array:
     """Each class's log-odds against the label, averaged over their variance by MacKay's rule."""
     rows, size = np.arange(len(codes)), fit.scores.steps.shape[1]
     apart = np.empty((len(codes), size))
@@ -96,13 +96,15 @@ def moderated(fit: Fit, logits: Array, codes: Array) -> Array:
     return np.asarray(odds / np.sqrt(1 + math.pi * apart.clip(min=0) / 8))
 
 
-def _targets(fit: Fit) -> Judgement:
+def _targets(fit: HasPosterior) -> Judgement:
     target, weight, present = fit.data.target, fit.weight, fit.weight > 0
     latent = to_numpy(fit.scores.linearization.latent)
     own, least = standard_errors(fit.likelihood, latent, target, weight)
     misfit = (np.median(abs(own[present]), axis=0) > _MISFIT * MEDIAN_ERROR).any()
     memorised = fit.unreliable[present].mean() > _MEMORISED
-    features = fit.learned_features() if misfit or memorised else None
+    features = (
+        fit.learned_features() if isinstance(fit, HasFeatures) and (misfit or memorised) else None
+    )
     if features is None or present.sum() < 2:
         variance = np.einsum("ncc->nc", to_numpy(fit.loo_variance())).clip(min=0)
         latent = to_numpy(fit.scores.loo_latent)

@@ -5,7 +5,7 @@ from scipy.stats import norm
 
 from memorable.applications.labels.judgement import Judgement
 from memorable.devices import CPU, Array, to_numpy, to_tensor
-from memorable.fit.rounding import rounding_error
+from memorable.fit.diagnostics import rounding_error
 from memorable.likelihoods import Likelihood
 
 #: The median size of standard normal noise.

@@ -18,8 +18,16 @@ import numpy as np
 import torch
 from distributed import WorkerPlugin, as_completed, get_worker
 
-from memorable.datamodel.running.engines import Engine, Job, Reader, Result, StackedEngine, T
-from memorable.datamodel.running.learners import FrozenLearner
+from memorable.datamodel.learner import Learner
+from memorable.datamodel.running.engines import (
+    Engine,
+    Job,
+    JoblibEngine,
+    Reader,
+    Result,
+    StackedEngine,
+    T,
+)
 from memorable.devices import Array, resolve_device
 
 # The jobs for each thread that may be running, queued, or waiting to be read in their turn.
@@ -51,10 +59,23 @@ def fetch(name: str) -> Any:
     return _AT_HOME[name] if name in _AT_HOME else get_worker().plugins[name].value
 
 
+class JoblibOnCluster(JoblibEngine):
+    """One model at a time, on workers that have the learner already."""
+
+    def __init__(self, backend: Any, learner: Learner, n_jobs: int | None) -> None:
+        self.n_jobs, self._cleanup = n_jobs, ExitStack()
+        self._source = partial(
+            fetch, self._cleanup.enter_context(on_every_worker(backend.client, learner))
+        )
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
 class _Workplace:
     """What a worker holds: the learner, and an engine for each of its threads."""
 
-    def __init__(self, learner: FrozenLearner, device: str | torch.device) -> None:
+    def __init__(self, learner: Learner, device: str | torch.device) -> None:
         self._learner, self._device = learner, device
         self._engines: dict[int, StackedEngine] = {}
 
@@ -85,7 +106,7 @@ class ClusterEngine(Engine):
 
     name = "stacked"
 
-    def __init__(self, backend: Any, learner: FrozenLearner, device: str | torch.device) -> None:
+    def __init__(self, backend: Any, learner: Learner, device: str | torch.device) -> None:
         self._backend, self._n_threads = backend, max(1, backend.effective_n_jobs(-1))
         with ExitStack() as cleanup:
             workplace = _Workplace(learner, device)

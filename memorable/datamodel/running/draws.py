@@ -11,12 +11,10 @@ import numpy as np
 
 from memorable.datamodel.running.engines import Engine
 from memorable.datamodel.storage.checkpoint import Checkpoint
-from memorable.datamodel.subsets import Sampler
+from memorable.datamodel.subsets import BLOCK, Sampler
 from memorable.devices import Array
 from memorable.exceptions import UnreliableScoresWarning
 
-#: Draws are handed on in blocks of one size, so that sums round the same way however they arrive.
-BLOCK = 256
 # A run is given up when this share of its draws has failed, or its first few all have.
 _MOST_FAILED, _FIRST_FEW = 0.25, 8
 

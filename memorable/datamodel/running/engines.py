@@ -1,21 +1,18 @@
 """The two ways to train many models: in stacks on a device, or one by one under joblib."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
-from joblib.parallel import get_active_backend
 from sklearn.utils.parallel import Parallel, delayed
 
-from memorable.datamodel.running.learners import FrozenLearner, Learner
-from memorable.devices import Array, is_out_of_memory, resolve_device
+from memorable.datamodel.learner import Learner
+from memorable.devices import Array, is_out_of_memory
 from memorable.fit import Fit, NotStackableError, Stack
-from memorable.memory import chunks, free_bytes, require_memory
+from memorable.memory import chunks, fits_in_memory, free_bytes
 
 #: Masks ``(k, N)`` and seeds ``(k,)``.
 Job: TypeAlias = tuple[Array, Array]
@@ -49,41 +46,22 @@ class Engine(ABC):
         """Free what the engine keeps outside this process."""
 
 
-def choose_engine(
-    name: str, learner: Learner, device: str | torch.device, n_jobs: int | None
-) -> Engine:
-    """The engine that ``name`` asks for, or joblib with a warning if that cannot be had.
-
-    ``device`` is as the user gave it, since ``"auto"`` may mean another one on each worker.
-    """
-    if name == "stacked" or (name == "auto" and learner.stacks):
+def all_outputs(learner: Learner, fits: list[Fit | None], cause: str | None) -> Result:
+    """The ``Reader`` that gives what is recorded."""
+    outputs = np.full((len(fits), learner.full_outputs.size), np.nan)
+    for number, fit in enumerate(fits):
         try:
-            if (backend := _dask_backend()) is not None and isinstance(learner, FrozenLearner):
-                from memorable.datamodel.running.cluster import ClusterEngine
-
-                return ClusterEngine(backend, learner, device)
-            return StackedEngine(learner, learner.stack(), resolve_device(device))
-        except (NotStackableError, MemoryError) as error:
-            warnings.warn(
-                f"Training one model at a time with joblib: {str(error).rstrip('.')}. Pass "
-                "engine='joblib' to silence this.",
-                UserWarning,
-                stacklevel=4,
-            )
-    return JoblibEngine(learner, n_jobs)
-
-
-def train_each(learner: Learner, masks: Array, seeds: Array) -> Result:
-    """Train one model after another."""
-    outputs, cause = np.full((len(masks), learner.full_outputs.size), np.nan), None
-    for number, (mask, seed) in enumerate(zip(masks, seeds.tolist(), strict=True)):
-        try:
-            outputs[number] = learner.run(mask, seed)
-        except Exception as error:  # any estimator may raise anything; the caller reports it
-            if is_out_of_memory(error):
-                raise
-            cause = cause or f"{type(error).__name__}: {error}"
+            outputs[number] = np.nan if fit is None else learner.outputs_of(fit)
+        except Exception as error:
+            cause = cause or _cause(error)
     return outputs, cause
+
+
+def _cause(error: Exception) -> str:
+    """Any estimator may raise anything. That costs its subset, and the caller reports it."""
+    if is_out_of_memory(error):
+        raise error
+    return f"{type(error).__name__}: {error}"
 
 
 def read_each(function: Reader[T], learner: Learner, masks: Array, seeds: Array) -> T:
@@ -94,9 +72,7 @@ def read_each(function: Reader[T], learner: Learner, masks: Array, seeds: Array)
         try:
             fits[number] = learner.refit(mask, seed)
         except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            cause = cause or f"{type(error).__name__}: {error}"
+            cause = cause or _cause(error)
     return function(learner, fits, cause)
 
 
@@ -106,41 +82,27 @@ class JoblibEngine(Engine):
     name, size = "joblib", 1
 
     def __init__(self, learner: Learner, n_jobs: int | None) -> None:
-        self.n_jobs, self._cleanup = n_jobs, ExitStack()
-        self._source: Learner | str = learner
-        if (backend := _dask_backend()) is not None:
-            from memorable.datamodel.running.cluster import on_every_worker
-
-            self._source = self._cleanup.enter_context(on_every_worker(backend.client, learner))
+        self.n_jobs = n_jobs
+        #: What gives a worker the learner.
+        self._source: Callable[[], Learner] = partial(_itself, learner)
 
     def run(self, jobs: Iterable[Job]) -> Generator[Result]:
-        return self._map(train_each, jobs)
+        return self.apply(all_outputs, jobs)
 
     def apply(self, function: Reader[T], jobs: Iterable[Job]) -> Generator[T]:
-        return self._map(partial(read_each, function), jobs)
-
-    def _map(self, task: Callable[..., T], jobs: Iterable[Job]) -> Generator[T]:
         # Under Dask, joblib scatters a large argument, which is then lost with the worker that
         # holds it. It leaves a list alone.
-        tasks = (delayed(_on_worker)(self._source, [task, *job]) for job in jobs)
+        tasks = (delayed(_on_worker)(self._source, [function, *job]) for job in jobs)
         yield from Parallel(self.n_jobs, return_as="generator")(tasks)
 
-    def close(self) -> None:
-        self._cleanup.close()
+
+def _itself(learner: Learner) -> Learner:
+    return learner
 
 
-def _on_worker(learner: Learner | str, call: list[Any]) -> Any:
-    task, masks, seeds = call
-    if isinstance(learner, str):
-        from memorable.datamodel.running.cluster import fetch
-
-        learner = fetch(learner)
-    return task(learner, masks, seeds)
-
-
-def _dask_backend() -> Any:
-    backend = get_active_backend()[0]
-    return backend if type(backend).__name__ == "DaskDistributedBackend" else None
+def _on_worker(source: Callable[[], Learner], call: list[Any]) -> Any:
+    function, masks, seeds = call
+    return read_each(function, source(), masks, seeds)
 
 
 class StackedEngine(Engine):
@@ -151,7 +113,8 @@ class StackedEngine(Engine):
     def __init__(self, learner: Learner, stack: Stack, device: torch.device) -> None:
         self.learner, self.stack = learner, stack
         each = stack.bytes_per_model + 4 * learner.measure.target.nbytes
-        require_memory(each, "A stack of one model", "Use fewer queries", device)
+        if not fits_in_memory(each, device):
+            raise NotStackableError("A stack of one model would not fit in memory.")
         self.size = max(1, min(stack.best_size, free_bytes(device) // (2 * each)))
 
     def run(self, jobs: Iterable[Job]) -> Generator[Result]:
@@ -160,7 +123,9 @@ class StackedEngine(Engine):
             cause, failed = None, ~np.isfinite(outputs).all(1)
             if failed.any() and not self.learner.stochastic:
                 # There is one optimum, so the model's own solver may find what the stack missed.
-                outputs[failed], cause = train_each(self.learner, masks[failed], seeds[failed])
+                outputs[failed], cause = read_each(
+                    all_outputs, self.learner, masks[failed], seeds[failed]
+                )
             yield outputs, cause
 
     def apply(self, function: Reader[T], jobs: Iterable[Job]) -> Generator[T]:

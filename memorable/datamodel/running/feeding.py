@@ -14,16 +14,17 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from memorable.codec import stored
+from memorable.datamodel.guides.contract import AveragedGuide
+from memorable.datamodel.learner import Learner
 from memorable.datamodel.running.engines import Engine
-from memorable.datamodel.running.learners import Learner
-from memorable.datamodel.storage.snapshots import Snapshots
+from memorable.datamodel.storage.checkpoint import Snapshots
 from memorable.datamodel.subsets import Sampler
 from memorable.datamodel.weights.calibration import best_damping
 from memorable.datamodel.weights.mean_effects import MeanEffects, offsets
 from memorable.datamodel.weights.tally import Columns
 from memorable.devices import Array
 from memorable.fit import Fit
-from memorable.fit.effects import DAMPINGS, USUAL
+from memorable.fit.effects import OPINIONS, USUAL
 from memorable.validation import bar_options
 
 # So many models try every damping. The rest take the one that should be best at ``_CHECKS[0]``.
@@ -67,9 +68,10 @@ class Reading(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reader:
+class Summer:
     """Turns a job's models into sums, where they were trained."""
 
+    guide: AveragedGuide
     columns: Columns
     sampler: Sampler
     dampings: tuple[int, ...]
@@ -90,7 +92,7 @@ class Reader:
         return Reading(good, effects, cause)
 
     def _read(self, learner: Learner, fits: list[Fit], outputs: Array, number: int) -> MeanEffects:
-        masks, dampings = np.stack([learner.mask_of(fit) for fit in fits]), self.dampings
+        masks, dampings = np.stack([learner.units_of(fit) for fit in fits]), self.dampings
         # The first draw may be the only one, and then nothing could choose among dampings.
         if len(dampings) > 1 and np.array_equal(masks, self.sampler.masks(0, 1)[0] & learner.live):
             dampings = (USUAL,)
@@ -111,11 +113,8 @@ class Reader:
         """One model's ``total``, ``energy``, ``squares`` and ``own``."""
         columns, width = self.columns, learner.full_outputs.shape[1]
         extra = columns.own[columns.n_asked :: width]
-        found = learner.effects(fit, columns.n_asked // width, dampings, own=len(extra) > 0)
-        by_column = found.on_queries.transpose(0, 1, 3, 2)
-        total = np.ascontiguousarray(by_column, np.float32).reshape(
-            len(by_column), columns.n_asked, -1
-        )
+        found = self.guide.opinions(learner, fit, columns.n_asked, dampings, own=len(extra) > 0)
+        total = found.on_queries
         np.nan_to_num(total, copy=False, posinf=0, neginf=0)
         own, (at, whose) = np.zeros((len(total), len(columns.own))), columns.own_entries()
         own[:, at], total[:, at, whose] = total[:, at, whose], 0
@@ -131,6 +130,7 @@ class Feeder:
     """Feeds the guide during one ``fit``, and keeps the outputs of what it trained."""
 
     engine: Engine
+    guide: AveragedGuide
     sampler: Sampler
     columns: Columns
     snapshots: Snapshots | None
@@ -193,7 +193,9 @@ class Feeder:
         sampler, per_draw = self.sampler, self.sampler.size * self.sampler.n_repeats
         step = self.engine.draws_per_job(stop - fed.n_draws, per_draw)
         jobs = (sampler.fits(at, min(at + step, stop)) for at in range(fed.n_draws, stop, step))
-        reader = Reader(self.columns, sampler, DAMPINGS if fed.damping is None else (fed.damping,))
+        reader = Summer(
+            self.guide, self.columns, sampler, OPINIONS if fed.damping is None else (fed.damping,)
+        )
         with closing(self.engine.apply(reader, jobs)) as readings:
             for good, new, cause in readings:
                 self.n_fits, self.cause = self.n_fits + len(good) * per_draw, self.cause or cause

@@ -10,17 +10,16 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from memorable.codec import stored
-from memorable.datamodel.running.draws import Runner
+from memorable.datamodel.guides.contract import AveragedGuide, Guide
+from memorable.datamodel.learner import Learner
+from memorable.datamodel.running.draws import Known, Runner
 from memorable.datamodel.running.engines import Engine
 from memorable.datamodel.running.feeding import Fed, Feeder
-from memorable.datamodel.running.learners import Learner
 from memorable.datamodel.settings import Settings
-from memorable.datamodel.storage.checkpoint import Archives
-from memorable.datamodel.storage.snapshots import Snapshots
-from memorable.datamodel.subsets import Sampler, Stream
+from memorable.datamodel.storage.checkpoint import Archives, Snapshots
+from memorable.datamodel.subsets import Sampler, Use
 from memorable.datamodel.weights import holdout
-from memorable.datamodel.weights.averaged import estimate_from_effects
-from memorable.datamodel.weights.guided import Equations, Guide
+from memorable.datamodel.weights.equations import Equations
 from memorable.datamodel.weights.tally import Columns, Estimate, Record, Sums
 from memorable.devices import Array
 from memorable.exceptions import UnreliableScoresWarning, name_rows
@@ -74,6 +73,7 @@ def retrain(
     done: Progress,
     settings: Settings,
     learner: Learner,
+    guide: Guide | None,
     engine: Engine,
     folder: Path | None,
     verbose: bool,
@@ -84,28 +84,30 @@ def retrain(
     n, q, units = len(learner.units), settings.inclusion_prob, learner.units
     groups = tuple(learner.exposed.values()), None if units.groups is None else units.members
     n_repeats = settings.n_repeats if learner.stochastic else 1
-    subsets = Sampler(done.seed, Stream.SUBSETS, n, q, settings.paired, n_repeats, *groups)
-    held_out = Sampler(done.seed, Stream.VALIDATION, n, q, True, done.held.n_repeats, *groups)
+    subsets = Sampler(done.seed, Use.SUBSETS, n, q, settings.paired, n_repeats, *groups)
+    held_out = Sampler(done.seed, Use.VALIDATION, n, q, True, done.held.n_repeats, *groups)
     n_draws, n_pairs = settings.n_draws - done.n_draws, settings.n_held_pairs - done.n_held_pairs
     total = n_draws * subsets.size * n_repeats + n_pairs * 2 * held_out.n_repeats
 
     tally = copy.deepcopy(done.tally) if done.n_draws else done.tally
     pairs, summaries = [done.held.pairs], [done.held.summaries]
     kept = None if folder is None else Snapshots(Archives(folder, "guide", learner.full_outputs))
-    feeder = Feeder(engine, subsets, tally.columns, kept, verbose)
-    fed = done.fed
-    if settings.averaged:
+    fed, known = done.fed, Known()
+    trained: tuple[int, str | None] = 0, None
+    if isinstance(guide, AveragedGuide):
+        feeder = Feeder(engine, guide, subsets, tally.columns, kept, verbose)
         fed = feeder.feed(fed, settings.n_draws, settings.n_prior_fits)
+        known, trained = feeder.outputs(fed), (feeder.n_fits, feeder.cause)
     bar = tqdm(total=total, desc="Retraining", unit="fit", delay=2, **bar_options(verbose))
     with bar:
         runner = Runner(engine, n_draws + n_pairs, bar, folder, learner.full_outputs)
-        runner.n_fits, runner.cause = feeder.n_fits, feeder.cause
+        runner.n_fits, runner.cause = trained
         span = done.n_held_pairs, settings.n_held_pairs
         for masks, values in runner.blocks(held_out, *span, holdout.summarize, {}):
             pairs.append(masks)
             summaries.append(values[:, :, : tally.columns.n_asked])
         span = done.n_draws, settings.n_draws
-        for masks, values in runner.blocks(subsets, *span, _mean_output, feeder.outputs(fed)):
+        for masks, values in runner.blocks(subsets, *span, _mean_output, known):
             tally.add(masks, values)
     if not tally.n_draws:
         raise ValueError(runner.failures())
@@ -119,25 +121,18 @@ def _mean_output(outputs: Array) -> Array:
 
 
 def estimate_weights(
-    done: Progress, settings: Settings, learner: Learner
+    done: Progress, learner: Learner, guide: Guide | None
 ) -> tuple[Estimate, Array | None]:
     """The weights and any guide; 0 for a candidate of weight 0, and NaN for one not measured."""
-    tally, live, guide = done.tally, learner.live, None
+    tally, live, guess = done.tally, learner.live, None
     stuck = live & ((tally.mask_sum == 0) | (tally.mask_sum == tally.n_subsets))
     if isinstance(tally, Sums):
         estimate = tally.difference()
-    elif settings.averaged and done.fed.effects is not None:
-        q = settings.inclusion_prob
-        estimate, guide = estimate_from_effects(done.fed.effects, tally, live, q)
-    elif settings.weight_estimator == "guided" and not settings.averaged:
-        equations, width = Equations(tally, live), learner.full_outputs.shape[1]
-        centre = learner.centre()
-        weights = learner.centre_effects(centre, tally.columns.n_asked)
-        centred = Guide.of_centre(centre, weights, tally.columns, width, equations.design.x)
-        estimate, guide = equations.solve(centred), centred.weights
+    elif guide is not None:
+        estimate, guess = guide.estimate(learner, tally, done.fed.effects)
     else:
         estimate = Equations(tally, live).solve(None)
-    if guide is not None:  # it speaks for all but the only row of a class
+    if guess is not None:  # it speaks for all but the only row of a class
         alone = [each[0] for each in learner.exposed.values() if len(each) == 1]
         stuck &= np.isin(np.arange(len(live)), alone)
     extra = tally.columns.own[tally.columns.n_asked :]
@@ -146,7 +141,7 @@ def estimate_weights(
         estimate.own_weights[chosen[extra]] = value
     if stuck.any():
         units = learner.units
-        rows = np.isin(np.arange(len(learner.weight)), units.rows[stuck[units.members]])
+        rows = np.isin(np.arange(len(learner.plan.fit.weight)), units.rows[stuck[units.members]])
         which = name_rows(rows) if units.groups is None else units.groups.name(stuck)
         warnings.warn(
             f"The weights of {which} are NaN: they were in all {tally.n_subsets} "
@@ -154,7 +149,7 @@ def estimate_weights(
             UnreliableScoresWarning,
             stacklevel=4,
         )
-    return estimate, guide
+    return estimate, guess
 
 
 def warn_if_redrawn(learner: Learner, inclusion_prob: float, classes: Any) -> None:

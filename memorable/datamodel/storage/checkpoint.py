@@ -3,7 +3,7 @@
 A run has a folder of its own, named by its key and seed. Each file in it is a NumPy archive
 ``STREAM-START-STOP.npz`` that stands alone, with no pickles in it: ``version``, ``label`` (its
 own folder and name), ``probe`` (a few outputs of the full model) and ``values`` (one entry per
-draw), or the sums of ``snapshots.py`` in their place. The archive's checksums reveal damage.
+draw), or the sums of ``Snapshots`` in their place. The archive's checksums reveal damage.
 An empty file ``made-from.DETAIL`` tells apart runs that have the same key.
 """
 
@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from memorable.datamodel.subsets import Stream
+from memorable.datamodel.subsets import Use
 from memorable.devices import Array
 from memorable.exceptions import UnreliableScoresWarning
 
@@ -162,7 +162,7 @@ class Archives:
 class Checkpoint:
     """The results of one stream of one run."""
 
-    def __init__(self, folder: Path, stream: Stream, full_outputs: Array) -> None:
+    def __init__(self, folder: Path, stream: Use, full_outputs: Array) -> None:
         self.archives = Archives(folder, stream.name.lower(), full_outputs)
         self._waiting: list[Array] = []
         self._start = self._stop = 0
@@ -193,3 +193,39 @@ class Checkpoint:
             values, self._waiting = np.concatenate(self._waiting), []
             self.archives.write(self._start, self._start + len(values), {"values": values})
             self._written = time.monotonic()
+
+
+# Writing may take this share of a run's time.
+_WRITING_SHARE = 0.05
+
+
+class Snapshots:
+    """The sums behind an averaged guide, as ``guide-0-STOP.npz``.
+
+    Sums cannot be taken apart, so a file serves a run that goes as far as it or further. Each file
+    that a ``fit`` writes replaces the one that it wrote before.
+    """
+
+    def __init__(self, archives: Archives) -> None:
+        self.archives = archives
+        self._last: int | None = None
+        self._due = 0.0
+
+    def latest(self, after: int, limit: int) -> tuple[int, dict[str, Array]] | None:
+        """The furthest sums past ``after`` draws and within ``limit``, with their draws."""
+        for start, stop in reversed(self.archives.spans()):
+            if after < stop <= limit and (arrays := self.archives.read(start, stop)) is not None:
+                return stop, arrays
+        return None
+
+    def keep(self, n_draws: int, arrays: dict[str, Array], *, now: bool) -> None:
+        """Write the sums over the first ``n_draws`` draws, ``now`` or if it is time to."""
+        began = time.monotonic()
+        if n_draws == self._last or not (now or began >= self._due):
+            return
+        if self.archives.write(0, n_draws, arrays):
+            if self._last is not None:
+                with suppress(OSError):
+                    self.archives.path(0, self._last).unlink()
+            self._last = n_draws
+        self._due = began + (time.monotonic() - began) / _WRITING_SHARE

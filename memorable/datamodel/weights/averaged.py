@@ -10,8 +10,8 @@ from dataclasses import replace
 import numpy as np
 
 from memorable.datamodel.budget import ShrunkForecast
-from memorable.datamodel.weights.calibration import Scale, best_damping, typical_squares
-from memorable.datamodel.weights.guided import Equations, Guide
+from memorable.datamodel.weights.calibration import Factor, best_damping, typical_squares
+from memorable.datamodel.weights.equations import Equations, Guess
 from memorable.datamodel.weights.mean_effects import MeanEffects
 from memorable.datamodel.weights.tally import Columns, Estimate, Record
 from memorable.devices import Array
@@ -96,9 +96,9 @@ def _correct(
         others, own = others - others.mean(0), own - own.mean(0)
 
     rest = (y - own)[:, asked]
-    scale = Scale.of(rest, others, typical_squares(effects, rest, q * (1 - q)), fewer)
+    scale = Factor.of(rest, others, typical_squares(effects, rest, q * (1 - q)), fewer)
     y[:, asked] -= scale.factor * others
-    own_scale = Scale.of(y[:, has_own], own[:, has_own], np.ones(int(has_own.sum())))
+    own_scale = Factor.of(y[:, has_own], own[:, has_own], np.ones(int(has_own.sum())))
     y -= own_scale.factor * own
 
     believed, left = None, record.restated(np.ones(len(y), dtype=bool), y)
@@ -108,7 +108,7 @@ def _correct(
         believed[asked] = scale.leftover
     equations = Equations(left, live, beside=others / whole)
     extra = np.zeros((len(equations.y), len(has_own) - columns.n_asked))
-    guide = Guide(mean, np.zeros(extra.shape[1]), extra, equations.beside)
+    guide = Guess(mean, np.zeros(extra.shape[1]), extra, equations.beside)
     return equations.solve(guide, believed), float(whole * scale.factor), own_scale.factor
 
 

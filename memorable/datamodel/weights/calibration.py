@@ -25,14 +25,14 @@ _CLEAR_GAIN = 0.5
 
 
 @dataclass(frozen=True)
-class Scale:
+class Factor:
     """The factor on some predictions, and the variance of what they leave, for each column."""
 
     factor: float
     leftover: Array
 
     @classmethod
-    def of(cls, y: Array, predicted: Array, size: Array, reliability: float = 1.0) -> "Scale":
+    def of(cls, y: Array, predicted: Array, size: Array, reliability: float = 1.0) -> "Factor":
         """From values ``(equations, columns)`` whose mean squares are about ``size``."""
         y, predicted, count = _comparable(y, predicted, size)
         energy = float((predicted**2).mean()) if count else 0.0

@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from memorable.datamodel.weights.pooling import pool, shrink
 from memorable.devices import Array
 from memorable.memory import chunks
 
@@ -54,7 +53,7 @@ class Targets(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Design:
+class MaskBasis:
     """Masks as orthogonal equations: ``x diag(spread) x'`` is ``diag(values)``."""
 
     #: ``(rank, N)``
@@ -63,10 +62,10 @@ class Design:
     spread: Array
     n_equations: int
 
-    def respread(self, spread: Array) -> tuple["Design", Array]:
+    def respread(self, spread: Array) -> tuple["MaskBasis", Array]:
         """The design under other prior variances, and the rotation of its equations."""
         values, vectors = np.linalg.eigh((self.x * spread) @ self.x.T)
-        return Design(vectors.T @ self.x, values, spread, self.n_equations), vectors.T
+        return MaskBasis(vectors.T @ self.x, values, spread, self.n_equations), vectors.T
 
     def own_masks(self, own: Array) -> Array:
         """Each column's own candidate in the equations; zeros where there is none."""
@@ -105,7 +104,7 @@ class _Products(NamedTuple):
 class Regression:
     """The posterior of every column's weights."""
 
-    def __init__(self, design: Design, targets: Targets, believed: Array | None = None) -> None:
+    def __init__(self, design: MaskBasis, targets: Targets, believed: Array | None = None) -> None:
         self.design, self.targets = design, targets
         self.signal, self.noise, self.evidence = self._shares()
         products = self._products(self.signal, self.noise, paired_off=True)
@@ -219,3 +218,42 @@ def _pooled_scales(estimate: Array, variance: Array, information: Array) -> tupl
     factor, remaining = shrink(estimate - common, variance)
     scale = np.where(measured, common + factor * (estimate - common), common)
     return scale, remaining + (1 - factor * measured) ** 2 * (share**2 @ variance)
+
+
+# The starting prior counts as much as this many columns, so that a few cannot overrule it.
+_PRIOR_COLUMNS = 2
+_EM_STEPS = 30
+
+# The variance of a true value, in units of the variance of its estimate.
+_SPREADS = np.r_[0, 4.0 ** np.arange(-1, 20)]
+
+
+def pool(log_likelihood: Array, start: Array) -> tuple[Array, float]:
+    """The posterior ``(grid, columns)`` under the mixture that fits best, and the log evidence."""
+    peak = log_likelihood.max(0)
+    likelihood = np.exp((log_likelihood - peak).clip(min=-200))
+    prior = start = start / start.sum()
+    for _ in range(_EM_STEPS):
+        counts = prior * (likelihood @ (1 / (prior @ likelihood)))
+        prior = (counts + _PRIOR_COLUMNS * start) / (len(peak) + _PRIOR_COLUMNS)
+    evidence = prior @ likelihood
+    return prior[:, None] * likelihood / evidence, float((peak + np.log(evidence)).sum())
+
+
+def shrink(estimate: Array, variance: Array) -> tuple[Array, Array]:
+    """The factor by which to shrink each estimate towards 0, and the variance that remains.
+
+    The true values are taken to come from a mixture of normals, so a few may be very large. An
+    estimate of variance 0 is left as it is.
+    """
+    factor, remaining, open_ = np.ones(len(estimate)), np.zeros(len(estimate)), variance > 0
+    if open_.any():
+        total = 1 + _SPREADS[:, None]
+        squared = estimate[open_] ** 2 / variance[open_]
+        start = 1 / np.arange(1, len(_SPREADS) + 1)
+        posterior, _ = pool(-(np.log(total) + squared / total) / 2, start)
+        kept = _SPREADS / (1 + _SPREADS)
+        factor[open_] = mean = kept @ posterior
+        doubt = ((kept[:, None] - mean) ** 2 * posterior).sum(0)
+        remaining[open_] = variance[open_] * (mean + doubt * squared)
+    return factor, remaining

@@ -10,12 +10,6 @@ from memorable.estimators.base import MemorableModel
 from memorable.estimators.refit import Params
 from memorable.fit import Fit
 
-#: The models that have every score, for messages.
-WITH_SCORES = (
-    "this package's estimators, scikit-learn's linear models and GLMs with an L2 penalty or none, "
-    "and skorch nets"
-)
-
 
 def unknown_setting(model: Any, known: Collection[str]) -> str | None:
     """The first parameter that is not ``known`` to a reader, and is away from its default."""
@@ -30,16 +24,6 @@ def unknown_setting(model: Any, known: Collection[str]) -> str | None:
 def describe(model: Any, obstacle: str | None) -> str:
     """A model's class, and any setting that keeps it from having a formula."""
     return type(model).__name__ + (f" with {obstacle}" if obstacle else "")
-
-
-def no_formula(description: str, *, scores: bool) -> ValueError:
-    """The refusal of a model without influence, or without all ``scores``."""
-    what = "leverage and leave-one-out predictions" if scores else "each row's influence"
-    trees = "" if scores else ", and for random forests and boosted trees"
-    return ValueError(
-        f"This needs a formula for {what}, and {description} has none. There is one for "
-        f"{WITH_SCORES}{trees}. LocalDatamodel measures the rows of any estimator, by retraining."
-    )
 
 
 @dataclass(frozen=True)
@@ -65,7 +49,7 @@ class Kind:
     obstacle: Callable[[Any], str | None]
     #: From a fitted model, its rows, its targets, any sample weights, and the other arguments.
     adopt: Callable[[Any, Any, Any, Array | None, Params], Adoption]
-    #: Whether the formula gives leverage and leave-one-out predictions, and not just influence.
-    has_scores: bool
+    #: What the adopted fit can do.
+    ability: type[Fit]
     #: Whether the adopted fit's refits are the models that clones of this fitted one would be.
     refits_alike: Callable[[Any, Fit], bool] = lambda model, fit: False

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -13,12 +13,12 @@ from torch import Tensor
 
 from memorable.codec import stored
 from memorable.devices import CPU, Array, to_numpy, to_tensor
-from memorable.estimators.foreign.adoption import WITH_SCORES, no_formula
+from memorable.estimators.base import scoring_on_demand
 from memorable.estimators.foreign.losses import loss_of
 from memorable.estimators.foreign.readout import Readout, ask
 from memorable.estimators.refit import Params, check_starts_afresh, refit
 from memorable.exceptions import UnreliableScoresWarning
-from memorable.fit import CRITERIA, Fit, Linearization, Trainer
+from memorable.fit import CRITERIA, HasPosterior, HasScores, Trainer
 from memorable.likelihoods import Likelihood
 from memorable.posterior.formulas import trace
 from memorable.rows import count_rows
@@ -76,22 +76,23 @@ class CloneTrainer(Trainer):
     readout: Readout | None = None
     #: The other arguments of ``fit``.
     params: Params | None = None
+    #: The labels or targets as the user holds them, since a model may need their type or shape.
+    y: Any = None
+    #: Whether ``template`` is known to hold no trained weights.
+    untrained: bool = False
 
     stochastic = adopts = True
 
     def train(self, weight: Array, seed: int | None = None, near: Any = None) -> "CloneFit":
-        check_starts_afresh(self.template)
-        rows = np.flatnonzero(weight)
+        if not self.untrained:
+            check_starts_afresh(self.template)
+        data = self.data
+        # Rows that the first fit had at weight 0 stay so, since a step before the model sees them.
+        rows = np.flatnonzero((weight > 0) | (data.weight == 0))
         given = None if (weight[rows] == 1).all() else weight
-        model = refit(
-            self.template,
-            self.data.X.values,
-            self.data.y,
-            given,
-            seed,
-            rows=rows,
-            params=self.params,
-        )
+        X, y = data.X.values, data.y if self.y is None else self.y
+        with scoring_on_demand():
+            model = refit(self.template, X, y, given, seed, rows=rows, params=self.params)
         return self.fit_of(model, weight, rows)
 
     def fit_of(self, model: Any, weight: Array, rows: Array) -> "CloneFit":
@@ -101,7 +102,7 @@ class CloneTrainer(Trainer):
 
 @stored("foreign.clone_fit")
 @dataclass(frozen=True, eq=False)
-class CloneFit(Fit):
+class CloneFit(HasScores):
     """Its only scores are those that its predictions for its own rows give."""
 
     trainer: CloneTrainer
@@ -109,7 +110,9 @@ class CloneFit(Fit):
     #: The positions of the rows that ``model.fit`` was given.
     given: Array
 
-    has_scores = False
+    @property
+    def description(self) -> str:
+        return self.trainer.description
 
     @cached_property
     def readout(self) -> Readout:
@@ -120,8 +123,8 @@ class CloneFit(Fit):
     def judged_by(self) -> Likelihood:
         return self.likelihood if self.likelihood.classifies else loss_of(self.trainer.template)
 
-    def refit(self, weight: Array, seed: int | None = None) -> Fit:
-        return replace(self.trainer, readout=self.readout).train(weight, seed, self)
+    def refit(self, weight: Array, seed: int | None = None) -> Self:
+        return cast(Self, replace(self.trainer, readout=self.readout).train(weight, seed, self))
 
     @property
     def methods(self) -> tuple[str, ...]:
@@ -141,23 +144,14 @@ class CloneFit(Fit):
 
     def predict(self, X: Any, method: str) -> Array:
         if method == "latent":
-            return super().predict(X, method)
+            return self.likelihood.respond(self.latent(X), method, self.data.classes)
         return ask(self.model, method, X.values)
-
-    def linearize(self) -> Linearization:
-        raise no_formula(self.trainer.description, scores=True)
-
-    def effects(self, X: Any, along: Tensor | None = None) -> Tensor:
-        raise no_formula(self.trainer.description, scores=False)
-
-    def warn_if_undefined(self) -> None:
-        """No row has a leverage."""
 
     def memorability(self, criterion: str) -> Array:
         check_option("criterion", criterion, CRITERIA)
         if criterion not in self.criteria:
             raise ValueError(
-                f"The criterion {criterion!r} works for {WITH_SCORES}. For "
+                f"The criterion {criterion!r} works for {HasPosterior.wanted[1]}. For "
                 f"{self.trainer.description}, use one of {list(self.criteria)}, or give "
                 "memory_damage scores of your own."
             )

@@ -1,7 +1,6 @@
 """Which foreign models have a formula, and adopting one together with the steps in front of it."""
 
 import re
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,6 @@ from sklearn.base import clone
 from sklearn.utils import _safe_indexing, indexable
 
 from memorable.devices import Array
-from memorable.estimators.base import MemorableModel
 from memorable.estimators.foreign import wrapped
 from memorable.estimators.foreign.adoption import Adoption, Kind
 from memorable.estimators.foreign.linear import LINEAR
@@ -32,10 +30,10 @@ _HARMLESS = re.compile(r"eval_\w+|\w+_eval_set|verbose|feature_name|categorical_
 _WATCHERS = ("_EarlyStoppingCallback", "_LogEvaluationCallback", "_RecordEvaluationCallback")
 
 
-def kind_of(model: Any, params: Params | None = None) -> Kind | None:
-    """How a model's formula is read, if it has one. It need not be fitted."""
-    known = next((each for each in _KINDS if each.holds(model)), None)
-    return None if obstacle(model, params) else known
+def kind_of(model: Any, params: Params | None = None) -> tuple[Kind | None, str | None]:
+    """How a model's formula is read, if it has one; and else any setting that is in the way."""
+    why = obstacle(model, params)
+    return None if why else next((each for each in _KINDS if each.holds(model)), None), why
 
 
 def obstacle(model: Any, params: Params | None = None) -> str | None:
@@ -58,7 +56,7 @@ def adopt(
     kept: Array | None,
     *,
     sure: bool,
-) -> MemorableModel:
+) -> Adoption:
     """Our estimator for a fitted model and the rows that its steps were fitted on.
 
     ``kept`` are the rows that samplers passed on. ``sure`` says that the rows are known to be
@@ -71,12 +69,12 @@ def adopt(
         X, y = _safe_indexing(X, kept), _safe_indexing(y, kept)
         weight = None if weight is None else weight[kept]
         params = {key: cut(value, kept, n_rows) for key, value in params.items()}
-    kind, name = kind_of(fitted, params), type(fitted).__name__
+    (kind, why), name = kind_of(fitted, params), type(fitted).__name__
 
     def attempt(rows: Any) -> tuple[Adoption, str | None]:
         _check_columns_and_classes(fitted, rows, y)
         if kind is None:
-            return wrapped.adopt(fitted, rows, y, weight, params, obstacle(fitted, params)), None
+            return wrapped.adopt(fitted, rows, y, weight, params, why), None
         adoption = kind.adopt(fitted, rows, y, weight, params)
         # Checking a linear model may cost a refit, so do it only if there is a reason for doubt.
         known = sure and kind is LINEAR and (not steps or adoption.settled())
@@ -88,7 +86,7 @@ def adopt(
     if doubtful and (crossed := _cross_fitted(fitted, steps, X, y, plain)) is not None:
         adoption, mismatch = attempt(crossed)
     if mismatch is None:
-        return _accepted(adoption)
+        return adoption
     if crossed is None and not sure:
         raise ValueError(
             f"These are not the rows that the {name} was fitted on: {mismatch}. Pass its training "
@@ -102,7 +100,7 @@ def adopt(
         "rough. A step that cross-fits, as TargetEncoder does, needs folds that repeat: give it a "
         "splitter with a random_state. LocalDatamodel measures any model by retraining."
     )
-    return _accepted(replace(adoption, caution=caution))
+    return replace(adoption, caution=caution)
 
 
 def _cross_fitted(fitted: Any, steps: list[Any], X: Any, y: Any, plain: Any) -> Any:
@@ -135,9 +133,3 @@ def _check_columns_and_classes(fitted: Any, X: Any, y: Any) -> None:
                 "These are not the rows that the estimator was fitted on: y has no row of class "
                 f"{classes[absent].tolist()}."
             )
-
-
-def _accepted(adoption: Adoption) -> MemorableModel:
-    if adoption.caution is not None:
-        warnings.warn(adoption.caution, stacklevel=5)
-    return adoption.model

@@ -19,7 +19,7 @@ from memorable.estimators.foreign.linear_trainer import AveragedLoss, PenalisedI
 from memorable.estimators.linear import LinearModel
 from memorable.estimators.refit import Params, refit
 from memorable.families.linear.trainer import LinearFit, LinearTrainer
-from memorable.fit import Fit
+from memorable.fit import HasPosterior
 from memorable.rows import Matrix, count_rows
 
 # A model has stopped short if its latents miss the optimum's by this share of their spread.
@@ -78,7 +78,7 @@ class Solved:
         return max(0.0, _objective(fit) - best - 1e-12 * abs(best))
 
 
-def _distance(fit: Fit, other: Fit) -> float:
+def _distance(fit: HasPosterior, other: HasPosterior) -> float:
     """How far a fit's latents are from another's, over the spread of those."""
     own, best = fit.latent(fit.rows), other.latent(fit.rows)
     gap, weight = own - best, to_tensor(fit.weight, fit.device)
@@ -146,11 +146,12 @@ def adopt(fitted: Any, X: Any, y: Any, weight: Array | None, params: Params) -> 
     return Adoption(solved.model, mismatch, caution, lambda: distance <= _CONVERGED)
 
 
-def refits_alike(fitted: Any, fit: Fit) -> bool:
+def refits_alike(fitted: Any, fit: Any) -> bool:
     """Whether clones end at our optimum on any rows, and are read as our fits are."""
     same = objectives.solves_one_problem(fitted) and objectives.keeps_its_objective(fitted)
     read_alike = fit.likelihood.quadratic != fit.likelihood.classifies
-    return same and read_alike and _distance(fit, fit.refit(fit.weight)) <= _CONVERGED
+    stacks = fit.trainer.form == "exact" or not fit.likelihood.quadratic
+    return same and read_alike and stacks and _distance(fit, fit.refit(fit.weight)) <= _CONVERGED
 
 
-LINEAR = Kind(objectives.is_linear, objectives.obstacle, adopt, True, refits_alike)
+LINEAR = Kind(objectives.is_linear, objectives.obstacle, adopt, HasPosterior, refits_alike)

@@ -11,7 +11,7 @@ from memorable.devices import Array, to_tensor
 from memorable.families.linear.conditioning import Moments
 from memorable.families.linear.objective import Objective
 from memorable.families.linear.trainer import LinearFit, LinearTrainer
-from memorable.fit import Fit, NotStackableError, Stack, StackPlan
+from memorable.fit import HasPosterior, NotStackableError, Stack, StackPlan
 from memorable.posterior.classwise import gram_diagonals
 
 
@@ -61,4 +61,4 @@ class AveragedFit(LinearFit):
         return 1.0
 
     def refit_each(self, rows: Array, method: str) -> Array:
-        return Fit.refit_each(self, rows, method)
+        return HasPosterior.refit_each(self, rows, method)

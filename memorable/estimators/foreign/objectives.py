@@ -29,7 +29,7 @@ _KNOWN = frozenset(_NAMES.split())
 
 
 @dataclass(frozen=True)
-class Objective:
+class Equivalent:
     """Our unfitted estimator with the same optimum, and what its parameters cannot say."""
 
     model: LinearModel
@@ -116,7 +116,7 @@ def chosen_penalty(model: Any) -> dict[str, Any]:
     return {"alphas": [model.alpha_]} if hasattr(model, "alpha_") else {}
 
 
-def read_objective(model: Any, total_weight: float) -> Objective:
+def read_objective(model: Any, total_weight: float) -> Equivalent:
     """The objective of a fitted model whose sample weights have this sum."""
     kind, intercept = type(model), bool(model.fit_intercept)
     if kind in _LOGISTICS:
@@ -125,16 +125,16 @@ def read_objective(model: Any, total_weight: float) -> Objective:
         ours = MemorableLogistic(C, fit_intercept=intercept, class_weight=model.class_weight)
         # liblinear's intercept is the coefficient of a column that holds intercept_scaling.
         penalised = intercept and model.solver == "liblinear"
-        return Objective(ours, model.intercept_scaling**-2.0 if penalised else 0.0)
+        return Equivalent(ours, model.intercept_scaling**-2.0 if penalised else 0.0)
     alpha = float(np.ravel(getattr(model, "alpha_", getattr(model, "alpha", 0)))[0])
     if kind in _RIDGES:
-        return Objective(MemorableRidge(alpha, fit_intercept=intercept))
+        return Equivalent(MemorableRidge(alpha, fit_intercept=intercept))
     if kind in _RIDGE_CLASSIFIERS:
         weights = model.class_weight
-        return Objective(RidgeOnLabels(alpha, fit_intercept=intercept, class_weight=weights))
+        return Equivalent(RidgeOnLabels(alpha, fit_intercept=intercept, class_weight=weights))
     power, delta = _power(model), alpha * total_weight
     if power == 0:
-        return Objective(MemorableRidge(delta, fit_intercept=intercept), 0.0, alpha)
+        return Equivalent(MemorableRidge(delta, fit_intercept=intercept), 0.0, alpha)
     named: dict[str, Any] = {"likelihood": {1.0: "poisson", 2.0: "gamma"}.get(power, "tweedie")}
     named |= {"power": power} if 1 < power < 2 else {}
-    return Objective(MemorableGLM(delta, fit_intercept=intercept, **named), 0.0, alpha)
+    return Equivalent(MemorableGLM(delta, fit_intercept=intercept, **named), 0.0, alpha)

@@ -14,7 +14,7 @@ from memorable.devices import Array, to_numpy
 from memorable.estimators.foreign.adoption import Adoption, Kind
 from memorable.estimators.pipelines import fitted_copy
 from memorable.estimators.refit import Params
-from memorable.fit import Fit
+from memorable.fit import Fit, HasPosterior
 from memorable.rows import count_rows
 from memorable.samples import as_arrays
 
@@ -182,4 +182,4 @@ def refits_alike(net: Any, fit: Fit) -> bool:
     return net.train_split is None and not isinstance(net.module, nn.Module)
 
 
-SKORCH = Kind(is_net, obstacle, adopt, True, refits_alike)
+SKORCH = Kind(is_net, obstacle, adopt, HasPosterior, refits_alike)

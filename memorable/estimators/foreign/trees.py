@@ -12,6 +12,8 @@ from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.estimators.foreign.cloned import CloneFit, CloneTrainer
 from memorable.estimators.pipelines import take_apart, transform
 from memorable.families.trees import Ensemble, Rowset, read_ensemble
+from memorable.fit import HasEffects
+from memorable.fit.effects import Effects, HasOpinions, own_change
 from memorable.fit.outputs import QueryOutput
 from memorable.rows import count_rows
 
@@ -24,15 +26,13 @@ _ENSEMBLES: "WeakKeyDictionary[TreeFit, Ensemble]" = WeakKeyDictionary()
 class TreeTrainer(CloneTrainer):
     """Each refit grows new trees."""
 
-    averages_effects = True
-
     def fit_of(self, model: Any, weight: Array, rows: Array) -> "TreeFit":
         return TreeFit(self, weight, model, rows)
 
 
 @stored("foreign.tree_fit")
 @dataclass(frozen=True, eq=False)
-class TreeFit(CloneFit):
+class TreeFit(CloneFit, HasEffects, HasOpinions):
     """Rows that it was given are taken out, and the trainer's other rows are put in."""
 
     @property
@@ -68,15 +68,17 @@ class TreeFit(CloneFit):
             done += count_rows(part)
         return to_tensor(found[0] if len(found) == 1 else np.concatenate(found), CPU)
 
-    def candidate_effects(self, X: Any, measure: QueryOutput, candidates: Array) -> Array:
-        return to_numpy(self.effects(X, measure.gradient(self.latent(X))))[:, candidates]
-
-    def own_effects(self, rows: Array, measure: QueryOutput) -> Array:
-        effects = to_tensor(self.ensemble.own_effects()[rows], CPU)
-        # A row that is out lacks its effect, and the latent of one that is in has it.
-        absent = to_tensor(self.weight[rows, None] == 0, CPU)
-        with_it = self.latent(self.data.X[rows]) + absent * effects
-        return to_numpy(measure(with_it) - measure(with_it - effects))
+    def opinions(
+        self, X: Any, measure: QueryOutput, candidates: Array, wanted: tuple[int, ...], *, own: bool
+    ) -> Effects:
+        found = to_numpy(self.effects(X, measure.gradient(self.latent(X))))[None][:, :, candidates]
+        if not own:
+            return Effects(found, None)
+        theirs = replace(measure, target=to_tensor(self.data.target[candidates], CPU))
+        shift = to_tensor(self.ensemble.own_effects()[candidates], CPU)
+        inside = to_tensor(self.weight[candidates] > 0, CPU, None)
+        moved = own_change(theirs, self.latent(self.data.X[candidates]), shift, inside)
+        return Effects(found, to_numpy(moved)[None])
 
     def _criterion(self, name: str, latent: Tensor, target: Tensor) -> Tensor:
         if name != "loo_loss":

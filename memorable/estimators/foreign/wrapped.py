@@ -20,7 +20,7 @@ from memorable.estimators.pipelines import fitted_copy
 from memorable.estimators.refit import Params, as_trained
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.families import trees
-from memorable.fit import Data, Trainer
+from memorable.fit import Data, HasEffects, Trainer
 from memorable.fit.baseline import Match, baseline, match_of
 from memorable.likelihoods import Gaussian, Likelihood, categorical
 from memorable.rows import count_rows, like_training, row_index
@@ -69,7 +69,7 @@ class WrappedModel(MemorableModel):
         return read_rows(self.estimator, copy.deepcopy(X), y, sample_weight)
 
     def _tune(self, data: Data, likelihood: Likelihood) -> Trainer:
-        return trainer_for(self.estimator, data, likelihood, {})
+        return trainer_for(self.estimator, None, data, likelihood, {})
 
     def _keep(self, fit: CloneFit) -> None:
         self._fit, self.estimator_ = fit, fit.model
@@ -105,7 +105,7 @@ def read_rows(model: Any, X: Any, y: Any, weight: Any) -> tuple[Data, Likelihood
 
 
 def trainer_for(
-    model: Any, data: Data, likelihood: Likelihood, params: Params, why: str | None = None
+    model: Any, y: Any, data: Data, likelihood: Likelihood, params: Params, why: str | None = None
 ) -> CloneTrainer:
     """What retrains this model. ``why`` is the setting that leaves it with no formula."""
     is_tree = trees.is_ensemble(model)
@@ -114,7 +114,9 @@ def trainer_for(
         TreeTrainer if is_tree and not why else CloneTrainer,
         as_trained(model, params),
     )
-    return kind(data, likelihood, "cpu", template, describe(model, why), params=params)
+    return kind(
+        data, likelihood, "cpu", template, describe(model, why), params=params, y=copy.deepcopy(y)
+    )
 
 
 def adopt(
@@ -122,7 +124,7 @@ def adopt(
 ) -> Adoption:
     """Wrap a copy of any fitted classifier or regressor."""
     data, likelihood = read_rows(fitted, copy.deepcopy(X), y, weight)
-    trainer = trainer_for(fitted, data, likelihood, params, why)
+    trainer = trainer_for(fitted, y, data, likelihood, params, why)
     fit = trainer.fit_of(fitted_copy(fitted), data.weight, np.arange(len(data.weight)))
     model = WrappedModel(trainer.template)
     model.device_ = "cpu"
@@ -151,4 +153,4 @@ def adopt(
     return Adoption(model, caution=caution, settled=lambda: match is Match.EXACT)
 
 
-TREES = Kind(trees.is_ensemble, trees.obstacle, adopt, has_scores=False)
+TREES = Kind(trees.is_ensemble, trees.obstacle, adopt, HasEffects)

@@ -7,7 +7,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from memorable.devices import Array, to_numpy
 from memorable.exceptions import UnreliableScoresWarning, name_rows
-from memorable.families.gp.elbo import Objective, State
+from memorable.families.gp.elbo import Elbo, State
 
 # The leverage that a row may miss, if the inducing points explain under half of its prior
 # variance, and otherwise.
@@ -40,7 +40,7 @@ def check_fixed_point(state: State, distance: float, tol: float, n_iter: int) ->
         )
 
 
-def far_rows(objective: Objective, state: State) -> Array:
+def far_rows(objective: Elbo, state: State) -> Array:
     """Compare each leverage with what it would be if the remainder were the row's own."""
     held, phi = state.weight[0] * state.covariance.precision[0], objective.features
     leverage, own = held * state.covariance.variance[0], held * objective.remainder
@@ -49,7 +49,7 @@ def far_rows(objective: Objective, state: State) -> Array:
     return to_numpy((missed > _MISSED_IF_NEAR) | (unexplained & (missed > _MISSED_IF_FAR)))
 
 
-def warn_if_far(objective: Objective, state: State) -> None:
+def warn_if_far(objective: Elbo, state: State) -> None:
     """Name the ``far_rows``."""
     far = far_rows(objective, state)
     if far.any():

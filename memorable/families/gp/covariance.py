@@ -92,7 +92,7 @@ class Factoring:
 
 def site_change(weight: Tensor, covariance: Covariance, precision: Tensor) -> Tensor:
     """About the most that these sites would change a variance, relative to itself, ``(k,)``."""
-    # Sites that hold almost nothing count in proportion to what they hold.
+    # Stand-ins that hold almost nothing count in proportion to what they hold.
     spread = weight * covariance.variance
     held = spread * torch.maximum(covariance.precision, precision)
     change = spread * (precision - covariance.precision).abs()

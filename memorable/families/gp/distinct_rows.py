@@ -8,7 +8,6 @@ from torch import Tensor
 
 from memorable.devices import Array, to_tensor
 from memorable.fit import Data
-from memorable.memory import require_memory
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,6 @@ class DistinctRows:
     @staticmethod
     def of(data: Data) -> "DistinctRows":
         """Merge and sort."""
-        require_memory(3 * data.X.nbytes, "Sorting the rows of X", "Use fewer rows or features.")
         present = np.flatnonzero(data.weight)
         table = np.column_stack([data.X[present], data.target[present]])
         table += 0.0  # -0.0 becomes 0.0

@@ -21,10 +21,10 @@ _MOST_CG_STEPS = 100
 
 @stored("gp.sites")
 @dataclass(frozen=True)
-class Sites:
+class StandIns:
     """Each row's Gaussian stand-in for its likelihood, ``exp(shift f - precision f^2 / 2)``.
 
-    ``f`` is measured from the prior mean. Sites are unweighted and do not refer to features, so
+    ``f`` is measured from the prior mean. StandIns are unweighted and do not refer to features, so
     they start a fit at other weights or under another kernel. Both are ``(C, n)``.
     """
 
@@ -32,12 +32,12 @@ class Sites:
     shift: Tensor
 
     @staticmethod
-    def guess(likelihood: Likelihood, target: Tensor, prior_mean: float) -> "Sites":
+    def guess(likelihood: Likelihood, target: Tensor, prior_mean: float) -> "StandIns":
         """From the quadratic expansion of each loss; exact for a Gaussian likelihood."""
         latent = likelihood.first_guess(target, prior_mean)
         precision = likelihood.curvature(latent).diagonal(dim1=1, dim2=2)
         shift = likelihood.residual(latent, target) + precision * (latent - prior_mean)
-        return Sites(precision.T, shift.T)
+        return StandIns(precision.T, shift.T)
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,14 @@ class State:
         """The precisions that the sites have at the fixed point: the curvature's diagonal."""
         return self.curvature.diagonal(dim1=2, dim2=3).mT
 
-    def sites(self) -> Sites:
+    def sites(self) -> StandIns:
         """The sites of the first model."""
         precision = self.covariance.precision[0]
-        return Sites(precision, self.residual[0] + precision * self.mean[0])
+        return StandIns(precision, self.residual[0] + precision * self.mean[0])
 
 
 @dataclass(frozen=True)
-class Objective:
+class Elbo:
     """What the k models share."""
 
     likelihood: Likelihood
@@ -86,7 +86,7 @@ class Objective:
     #: ``rows_present`` of the weights, if they are known: finding them waits for the device.
     present: Tensor | None = None
 
-    def coef_under(self, weight: Tensor, covariance: Covariance, sites: Sites) -> Tensor:
+    def coef_under(self, weight: Tensor, covariance: Covariance, sites: StandIns) -> Tensor:
         """The posterior mean under these sites."""
         return _precondition(covariance, (weight * sites.shift) @ self.features)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from memorable.devices import Array
 from memorable.families.gp.distinct_rows import Sample
-from memorable.families.gp.elbo import Objective, Sites
+from memorable.families.gp.elbo import Elbo, StandIns
 from memorable.families.gp.inducing import whiten
 from memorable.families.gp.search import Search, noise_of
 from memorable.families.gp.solver import solve
@@ -37,7 +37,7 @@ class Bound:
     slopes: list[Tensor]
     #: The expected sum of squared errors, over the noise.
     squares: float
-    sites: Sites
+    sites: StandIns
     #: Each row's residual times its weight, and 1 minus its leverage, ``(n, C)``.
     pull: Tensor
     slack: Tensor
@@ -46,7 +46,7 @@ class Bound:
 class Evidence:
     """The ELBO as a function of the search vector. q starts from the best point so far."""
 
-    def __init__(self, search: Search, sample: Sample, sites: Sites) -> None:
+    def __init__(self, search: Search, sample: Sample, sites: StandIns) -> None:
         self.search, self.sample = search, sample
         #: The inducing points; ``None`` stands for a full GP with Gaussian noise.
         self.points: Tensor | None = None
@@ -96,8 +96,8 @@ class Evidence:
         phi = whiten(cross, factor)
         remainder = (prior - (phi * phi).sum(1)).clamp(min=0)
         if likelihood.quadratic:
-            sites = Sites.guess(likelihood, sample.target, sample.prior_mean)
-        objective = Objective(likelihood, phi, remainder, sample.target, sample.prior_mean)
+            sites = StandIns.guess(likelihood, sample.target, sample.prior_mean)
+        objective = Elbo(likelihood, phi, remainder, sample.target, sample.prior_mean)
         enough = _INNER_SHARE * least_gain(sample)
         state, _, _ = solve(
             objective, sample.weight[None], sites, 1e-3, _MAX_ITER, least_gain=enough
@@ -136,6 +136,6 @@ class Evidence:
         elbo = -target @ solved / 2 - factor.diagonal().log().sum() - normalizer
         squares = solved @ solved + (1 - slack).sum()
         slope = inverse.addr_(solved, solved, alpha=-1).mul_(root[:, None] / -2).mul_(root)
-        sites = Sites.guess(likelihood, sample.target, sample.prior_mean)
+        sites = StandIns.guess(likelihood, sample.target, sample.prior_mean)
         pull = (root * solved)[:, None]
         return Bound(elbo.item(), [slope], squares.item(), sites, pull, slack[:, None])

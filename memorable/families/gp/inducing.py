@@ -10,7 +10,7 @@ from torch import Tensor
 from memorable.codec import stored
 from memorable.devices import Array, to_numpy, to_tensor
 from memorable.families.gp.kernels import Kernel
-from memorable.memory import chunks, require_memory
+from memorable.memory import chunks
 from memorable.posterior.features import FeatureMap, Features
 from memorable.rows import Matrix
 
@@ -61,7 +61,6 @@ class Whitening(FeatureMap):
         X, phi = X[remainder > floor], phi[remainder > floor]
         if not len(X):
             return self
-        require_memory(8 * 3 * len(X) ** 2, f"{len(X):,} new inducing points", "Add fewer rows.")
         schur = to_numpy(self.kernel(X, X) - phi @ phi.T)
         lower, pivots, rank, _ = dpstrf(schur, tol=floor, lower=True)
         chosen = to_tensor(pivots[:rank] - 1, X.device, torch.int64)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from memorable.families.gp.convergence import far_rows
 from memorable.families.gp.distinct_rows import Sample
-from memorable.families.gp.elbo import Objective, Sites
+from memorable.families.gp.elbo import Elbo, StandIns
 from memorable.families.gp.inducing import pivoted_cholesky
 from memorable.families.gp.kernels import NamedKernel
 from memorable.families.gp.search import MOST_LOGIT_VARIANCE, Start
@@ -33,16 +33,18 @@ class _Trial:
 
     kernel: NamedKernel
     losses: Tensor
-    sites: Sites
+    sites: StandIns
     #: The rows that the inducing points are too far from.
     n_far: int
 
 
-def corrected(learned: Start, sample: Sample, inducing: int | Tensor, sites: Sites) -> NamedKernel:
+def corrected(
+    learned: Start, sample: Sample, inducing: int | Tensor, sites: StandIns
+) -> NamedKernel:
     """The learned kernel, after each change that clearly lowers the leave-one-out loss."""
     assert isinstance(learned.kernel, NamedKernel)
 
-    def attempt(kernel: NamedKernel, sites: Sites) -> _Trial:
+    def attempt(kernel: NamedKernel, sites: StandIns) -> _Trial:
         return _try(kernel, learned.likelihood, sample, inducing, sites)
 
     def improved(best: _Trial, change: Callable[[NamedKernel], NamedKernel | None]) -> _Trial:
@@ -96,11 +98,11 @@ def _try(
     likelihood: Likelihood,
     sample: Sample,
     inducing: int | Tensor,
-    sites: Sites,
+    sites: StandIns,
 ) -> _Trial:
     points, most = (sample.X, inducing) if isinstance(inducing, int) else (inducing, len(inducing))
     phi, remainder = pivoted_cholesky(kernel, points, most)[1].project(sample.X)
-    objective = Objective(likelihood, phi, remainder, sample.target, sample.prior_mean)
+    objective = Elbo(likelihood, phi, remainder, sample.target, sample.prior_mean)
     state = solve(objective, sample.weight[None], sites, _TOL, _MAX_ITER)[0]
     own, held = state.covariance.variance[0], sample.weight * state.covariance.precision[0]
     variance = variance_without(own[..., None, None], held[..., None, None])[..., 0, 0]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from memorable.codec import stored
 from memorable.devices import to_tensor
-from memorable.families.gp.elbo import Objective, Sites, State
+from memorable.families.gp.elbo import Elbo, StandIns, State
 from memorable.fit import Linearization
 from memorable.likelihoods import Likelihood
 from memorable.memory import fits_in_memory
@@ -68,7 +68,7 @@ class Process:
     q: Factorized
     #: ``(C, m)``
     coef: Tensor
-    sites: Sites
+    sites: StandIns
 
 
 @stored("gp.at_rows")
@@ -96,7 +96,7 @@ def linearize(
     found: AtRows,
     likelihood: Likelihood,
     weight: Tensor,
-    objective: Callable[[], Objective],
+    objective: Callable[[], Elbo],
 ) -> Linearization:
     """The fit as the formulas see it. Most fits do not need the features of ``objective``."""
     q, latent, marginals = process.q, found.latent, found.marginals
@@ -128,7 +128,7 @@ def linearize(
 
 
 def _interpolating(
-    objective: Objective, weight: Tensor, share: Tensor, residual: Tensor
+    objective: Elbo, weight: Tensor, share: Tensor, residual: Tensor
 ) -> tuple[Tensor | None, Tensor]:
     """Gains and residuals at low noise, where ``1 - leverage`` and ``y - f`` would cancel."""
     root = share.sqrt()[:, None]

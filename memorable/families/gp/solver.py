@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from memorable.families.gp.covariance import Factoring, site_change
-from memorable.families.gp.elbo import Objective, Sites, State
+from memorable.families.gp.elbo import Elbo, StandIns, State
 
 #: How many earlier steps the extrapolation combines.
 MEMORY = 8
@@ -25,9 +25,9 @@ T = TypeVar("T")
 
 
 def solve(
-    objective: Objective,
+    objective: Elbo,
     weight: Tensor,
-    sites: Sites,
+    sites: StandIns,
     tol: float,
     max_iter: int,
     *,
@@ -64,7 +64,7 @@ def solve(
 
 
 def first_state(
-    objective: Objective, factor: Factoring, weight: Tensor, sites: Sites, coef: Tensor | None
+    objective: Elbo, factor: Factoring, weight: Tensor, sites: StandIns, coef: Tensor | None
 ) -> State:
     """Where models with weights ``(k, 1, n)`` start."""
     covariance = factor(weight, sites.precision.expand(len(weight), -1, -1), _ROUGH)
@@ -78,9 +78,7 @@ def allowed_error(distance: float, tol: float) -> float:
     return min(_ROUGH, max(distance / 10, tol / 2))
 
 
-def _full_step(
-    objective: Objective, state: State, careful: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def _full_step(objective: Elbo, state: State, careful: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The undamped step of ``coef`` and the sites, side by side; its length; and its gain."""
     weight, covariance = state.weight, state.covariance
     of_coef = objective.newton_step(state, 0.03)
@@ -93,7 +91,7 @@ def _full_step(
 
 
 def look_ahead(
-    objective: Objective, state: State, of_coef: Tensor, careful: Tensor
+    objective: Elbo, state: State, of_coef: Tensor, careful: Tensor
 ) -> tuple[State, Tensor, Tensor]:
     """The state after this step of the mean, whether it is no worse, and the sites to aim at."""
     # Aiming at the curvature under the new mean saves a third of the iterations. But only a step

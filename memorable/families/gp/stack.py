@@ -8,7 +8,7 @@ from torch import Tensor
 
 from memorable.devices import Array, to_tensor
 from memorable.families.gp.covariance import Covariance, Factoring
-from memorable.families.gp.elbo import Objective, Sites, State
+from memorable.families.gp.elbo import Elbo, StandIns, State
 from memorable.families.gp.inducing import whiten
 from memorable.families.gp.posterior import Process
 from memorable.families.gp.solver import MEMORY
@@ -42,7 +42,7 @@ class SiteStack(Stack):
 
     def __init__(
         self,
-        objective: Objective,
+        objective: Elbo,
         queries: Tensor,
         plan: StackPlan,
         fit: Process,
@@ -110,8 +110,8 @@ class GaussianStack(Stack):
     Each subset then takes one solve, in its own rows or in the features, whichever are fewer.
     """
 
-    def __init__(self, objective: Objective, queries: Tensor, plan: StackPlan) -> None:
-        sites = Sites.guess(objective.likelihood, objective.target, objective.prior_mean)
+    def __init__(self, objective: Elbo, queries: Tensor, plan: StackPlan) -> None:
+        sites = StandIns.guess(objective.likelihood, objective.target, objective.prior_mean)
         phi, device, n = objective.features, plan.device, len(plan.candidates)
         base = to_tensor(plan.weights(np.zeros(n, dtype=bool)), device)
         held = (base * sites.precision[0])[:, None, None]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from memorable.devices import true_float32
 from memorable.families.gp.covariance import Factoring, covariance_of, site_change
-from memorable.families.gp.elbo import Objective, Sites, State, rows_present
+from memorable.families.gp.elbo import Elbo, StandIns, State, rows_present
 from memorable.families.gp.solver import (
     History,
     T,
@@ -37,9 +37,9 @@ _MOST_CG_STEPS = 64
 
 
 def solve_stack(
-    objective: Objective,
+    objective: Elbo,
     weight: Tensor,
-    sites: Sites,
+    sites: StandIns,
     tol: float,
     max_iter: int,
     coef: Tensor | None = None,
@@ -120,7 +120,7 @@ class _Step:
 
 
 def _full_step(
-    objective: Objective,
+    objective: Elbo,
     state: State,
     n_cg: int,
     before: _Step | None,
@@ -146,7 +146,7 @@ def _full_step(
     return _Step(full, length, rate, distance, error)
 
 
-def _growth(objective: Objective, state: State, moved: Tensor) -> Tensor:
+def _growth(objective: Elbo, state: State, moved: Tensor) -> Tensor:
     """About the factor ``(k, n, C)`` by which the curvatures change when the means move.
 
     The plain likelihood stands in, at the latent that has the same expected target, so a step takes

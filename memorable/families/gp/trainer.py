@@ -12,12 +12,12 @@ from torch import Tensor
 from memorable.codec import stored
 from memorable.devices import CPU, Array, move, resident, to_numpy, to_tensor
 from memorable.families.gp.convergence import check_fixed_point, warn_if_far
-from memorable.families.gp.elbo import Objective, Sites
+from memorable.families.gp.elbo import Elbo, StandIns
 from memorable.families.gp.inducing import Whitening
 from memorable.families.gp.posterior import AtRows, Factorized, Process, linearize
 from memorable.families.gp.solver import solve
 from memorable.families.gp.stack import GaussianStack, SiteStack
-from memorable.fit import Data, Fit, Linearization, Stack, StackPlan, Trainer
+from memorable.fit import Data, HasPosterior, Linearization, Stack, StackPlan, Stacks
 from memorable.memory import chunks
 from memorable.posterior.formulas import variance_without
 from memorable.rows import Matrix
@@ -25,7 +25,7 @@ from memorable.rows import Matrix
 
 @stored("gp.trainer")
 @dataclass(frozen=True, eq=False)
-class GPTrainer(Trainer):
+class GPTrainer(Stacks):
     """Maximises the ELBO. The kernel, the inducing points and the noise stay fixed."""
 
     whitening: Whitening
@@ -37,7 +37,7 @@ class GPTrainer(Trainer):
         device = self.device
         objective = self.objective(device)
         if near is None or self.likelihood.quadratic:
-            sites = Sites.guess(self.likelihood, objective.target, self.prior_mean)
+            sites = StandIns.guess(self.likelihood, objective.target, self.prior_mean)
         else:
             sites = move(near.process.sites, device)
         scale = to_tensor(weight, device)[None]
@@ -57,16 +57,16 @@ class GPTrainer(Trainer):
         process = move(cast(GPFit, plan.fit).process, plan.device)
         return SiteStack(objective, queries, plan, process, self.max_iter)
 
-    def objective(self, device: torch.device) -> Objective:
+    def objective(self, device: torch.device) -> Elbo:
         """The ELBO, with the features of every training row."""
         features, remainder = resident(self.whitening, device).project(self.data.X)
         target = to_tensor(self.data.target, device)
-        return Objective(self.likelihood, features, remainder, target, self.prior_mean)
+        return Elbo(self.likelihood, features, remainder, target, self.prior_mean)
 
 
 @stored("gp.fit")
 @dataclass(frozen=True, eq=False)
-class GPFit(Fit):
+class GPFit(HasPosterior):
     """A variational posterior. Its predictions are averages over the latent."""
 
     trainer: GPTrainer
@@ -81,7 +81,7 @@ class GPFit(Fit):
 
     def predict(self, X: Matrix, method: str) -> Array:
         parts = chunks(X.shape[0], len(self.process.coef) ** 2)  # each row has a C-by-C variance
-        return np.concatenate([Fit.predict(self, X[rows], method) for rows in parts])
+        return np.concatenate([HasPosterior.predict(self, X[rows], method) for rows in parts])
 
     def linearize(self) -> Linearization:
         process, found = move((self.process, self.at_rows), self.device)
@@ -111,7 +111,7 @@ class GPFit(Fit):
         expected = self.likelihood.expect(latent, marginals.clamp(min=0), known)
         return zeros if target is None else expected.residual, expected.curvature
 
-    def refit_on(self, data: Data) -> Fit:
+    def refit_on(self, data: Data) -> "GPFit":
         new = to_tensor(data.X[len(self.weight) :], CPU)
         whitening = self.trainer.whitening.extended(new, self._left_out())
         return replace(self.trainer, data=data, whitening=whitening).train(data.weight)

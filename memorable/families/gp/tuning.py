@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 
 from memorable.devices import Array, to_numpy
 from memorable.families.gp.distinct_rows import Sample
-from memorable.families.gp.elbo import Sites
+from memorable.families.gp.elbo import StandIns
 from memorable.families.gp.evidence import Evidence, least_gain
 from memorable.families.gp.inducing import pivoted_cholesky
 from memorable.families.gp.kernels import ModuleKernel, NamedKernel
@@ -40,7 +40,9 @@ _PATIENCE = 10
 class _Climb:
     """One search, from one start."""
 
-    def __init__(self, start: Start, sample: Sample, inducing: int | Tensor, sites: Sites) -> None:
+    def __init__(
+        self, start: Start, sample: Sample, inducing: int | Tensor, sites: StandIns
+    ) -> None:
         self.start, self.sample, self.inducing = start, sample, inducing
         self.evidence = Evidence(Search(start, sample), sample, sites)
         self.settled = False
@@ -142,7 +144,7 @@ def learn(first: Start, sample: Sample, inducing: int | Tensor) -> tuple[Start, 
     """
     if not Search(first, sample).bounds:
         return first, True
-    sites = Sites.guess(first.likelihood, sample.target, sample.prior_mean)
+    sites = StandIns.guess(first.likelihood, sample.target, sample.prior_mean)
     scales = []
     if isinstance(first.kernel, ModuleKernel):
         scales = scales_of(first.kernel.module, np.arange(sample.X.shape[1]))
@@ -170,7 +172,7 @@ def _race(best: _Climb, others: Iterable[_Climb], progress: Any) -> _Climb:
     return best
 
 
-def _for_periods(first: _Climb, scales: list[Scale], sites: Sites) -> list[_Climb]:
+def _for_periods(first: _Climb, scales: list[Scale], sites: StandIns) -> list[_Climb]:
     """A start with each of the kernel's periods in turn at its best among those of the targets."""
     sample, start, chosen = first.sample, first.start, []
     for scale in (each for each in scales if each.is_period):

@@ -13,9 +13,9 @@ from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.families.linear.trainer import LinearFit
 from memorable.fit import removal
 from memorable.fit.change import Change
-from memorable.fit.group_removal import GroupRemoval
+from memorable.fit.group_removal import GroupRemoval, GroupSteps, leave_out
 from memorable.fit.groups import Groups
-from memorable.memory import chunks
+from memorable.memory import chunks, require_memory
 from memorable.posterior.features import Features
 from memorable.posterior.inversion import stable_inverse
 from memorable.posterior.weight_space import WeightSpace, hessian, variances
@@ -37,6 +37,7 @@ def group_changes(found: GroupRemoval) -> Iterator[tuple[slice, Tensor]]:
     """As ``row_changes``, for runs of groups. NaN where a refit does not determine the value."""
     fit, groups, refits = found.fit, found.groups, found.refits()
     assert isinstance(fit, LinearFit)
+    assert isinstance(found, GroupSteps)
     X, weights, drift = fit.rows, to_tensor(groups.totals(fit.weight), CPU), _drift(fit)
     for run in chunks(len(groups), drift.numel()):
         rows = groups.rows(run)
@@ -77,7 +78,7 @@ def jackknife_errors(fit: LinearFit, groups: Groups | None, *, refine: bool) -> 
     else:
         each = np.arange(len(fit.weight))
         groups = Groups(each, each) if groups is None else groups
-        changes = group_changes(GroupRemoval.of(fit, groups, refine=refine, every=True))
+        changes = group_changes(leave_out(fit, groups, refine=refine, every=True))
         present = groups.totals(fit.weight) > 0
     total = squares = np.zeros(fit.coef.shape)
     for _, change in tqdm(changes, desc="Jackknife", unit="chunk", delay=5, leave=False):
@@ -128,3 +129,22 @@ def _drift(fit: LinearFit) -> Tensor:
     drift = fit.drift(sparse.csr_array(sparse.eye(d + 1, d, k=-1)))
     drift = (drift + to_tensor(np.zeros((d + 1, n_outputs)), fit.device)).cpu().T
     return torch.cat([drift[:, :1], drift[:, 1:] - drift[:, :1]], 1)
+
+
+def dfbeta(fit: LinearFit, *, scaled: bool) -> Array:
+    """With the row minus without it, ``(n, [C,] coefficients)``; any intercept comes first."""
+    fit.warn_if_doubtful()
+    n, n_outputs = fit.data.target.shape
+    width = fit.coef.shape[1] + fit.trainer.intercept
+    require_memory(
+        8 * 2 * n * n_outputs * width,
+        f"DFBETA for {n:,} rows and {n_outputs * width:,} coefficients",
+        "Use influence on chosen queries instead.",
+    )
+    variance = coefficient_variances(fit, "scaled=True")[:, -width:] if scaled else None
+    change = torch.empty(n, n_outputs, width, dtype=torch.float64, device=CPU)
+    for rows, part in row_changes(fit):
+        change[rows] = part[..., -width:]
+    if variance is not None:
+        change /= (variance * fit.dispersion_without()[:, :, None]).sqrt()
+    return to_numpy(change[:, 0] if n_outputs == 1 else change)

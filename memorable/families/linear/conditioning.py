@@ -21,7 +21,6 @@ from memorable.devices import Array, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.families.linear.design import SPARSE_DENSITY, Design, centred_products, raw_features
 from memorable.families.linear.split_design import SplitDesign, reduced
-from memorable.memory import require_memory
 from memorable.posterior.inversion import ACCURATE, EPSILON, try_inverse
 from memorable.rows import Matrix
 
@@ -137,8 +136,6 @@ def _noise_level(n: int, d: int) -> float:
 
 def _whitened(X: Matrix, weight: Tensor, penalty: float, centred: Design) -> Design:
     n, d = X.shape
-    what, remedy = f"Separating {d:,} collinear features", "Use fewer, or a stronger penalty."
-    require_memory(8 * 12 * d * d, what, remedy, weight.device)
     triangle = weight.new_zeros(d, d)
     for rows, phi in centred(X).chunks():
         scaled = weight[rows, None].sqrt() * phi[:, :d]

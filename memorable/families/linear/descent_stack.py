@@ -12,7 +12,7 @@ from memorable.families.linear.descent import descend, dot, newton
 from memorable.families.linear.design import squared_lengths
 from memorable.families.linear.newton import Optimum
 from memorable.families.linear.objective import Objective
-from memorable.fit import Fit, Stack, StackPlan
+from memorable.fit import HasPosterior, Stack, StackPlan
 from memorable.fit.stack import CHECK_EVERY
 from memorable.memory import chunks, fits_in_memory
 from memorable.posterior.features import Features
@@ -33,7 +33,7 @@ _ROUGH_STEPS, _ROUGH_DECREMENT = 30, 8.0
 
 
 @dataclass(frozen=True)
-class Queries:
+class StackQueries:
     """Query rows, and the stopping rule that gives a wanted accuracy at them."""
 
     rows: Matrix
@@ -47,7 +47,9 @@ class Queries:
 class Retrainer:
     """Solves problems that differ from ``centre``'s only in their sample weights."""
 
-    def __init__(self, centre: Fit, objective: Objective, optimum: Optimum, max_iter: int) -> None:
+    def __init__(
+        self, centre: HasPosterior, objective: Objective, optimum: Optimum, max_iter: int
+    ) -> None:
         self._centre, self._objective, self._max_iter = centre, objective, max_iter
         self._start, self._posterior = optimum.weights, optimum.posterior
         self._device, self.n_weights = self._start.device, self._start.numel()
@@ -62,14 +64,14 @@ class Retrainer:
             latents.append(latent.diagonal(dim1=0, dim2=1).T)
         return torch.cat(latents)
 
-    def prepare(self, X: Matrix, accuracy: float) -> Queries:
+    def prepare(self, X: Matrix, accuracy: float) -> StackQueries:
         """Move queries to the device."""
         design = self._objective.design
         variance = self._posterior.variance(X).diagonal(dim1=1, dim2=2).max()
         length = squared_lengths(X, design.mean).max().sqrt()
         decrement = accuracy**2 / max(float(variance), 1e-12)
         gradient = _PROVEN_ERROR * self._objective.delta / max(float(length), 1e-12)
-        return Queries(X, design(X).resident(), decrement, gradient, self._rough(decrement))
+        return StackQueries(X, design(X).resident(), decrement, gradient, self._rough(decrement))
 
     def _rough(self, decrement: float) -> Objective | None:
         """The objective in float32, unless its rounding at the centre nears this decrement."""
@@ -100,7 +102,7 @@ class Retrainer:
         )[0]
         return found.double().where(found.isfinite().all((1, 2), keepdim=True), self._start)
 
-    def train(self, weights: Array, queries: Queries) -> Tensor:
+    def train(self, weights: Array, queries: StackQueries) -> Tensor:
         """The latents ``(k, m, C)`` for sample weights ``(k, n)``; NaN where a fit fails."""
         objective, centre = self._objective, self._centre
         norms = objective.design.norms

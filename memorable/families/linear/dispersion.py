@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from memorable.fit import Fit
+from memorable.fit import HasPosterior
 from memorable.posterior.features import Features
 from memorable.posterior.weight_space import WeightSpace
 
@@ -13,13 +13,15 @@ _LEAST_FREEDOM = 1e-10
 _LEAST_REST = 1e-13
 
 
-def dispersion(fit: Fit) -> Tensor:
+def dispersion(fit: HasPosterior) -> Tensor:
     """Pearson's squared residuals over their degrees of freedom, ``(C,)``."""
     own, present = _squares(fit)
     return _ratio(own.sum(0), present.sum() - fit.scores.leverage.sum(), present)
 
 
-def dispersion_without(fit: Fit, features: Features, penalty: Tensor, weights: Tensor) -> Tensor:
+def dispersion_without(
+    fit: HasPosterior, features: Features, penalty: Tensor, weights: Tensor
+) -> Tensor:
     """The same without each row, ``(n, C)``; exact for ridge.
 
     ``penalty`` ``(d,)`` and ``weights`` ``(C, d)`` are in the coordinates of ``features``.
@@ -44,7 +46,7 @@ def dispersion_without(fit: Fit, features: Features, penalty: Tensor, weights: T
     return _ratio(rest, present.sum() - scores.leverage.sum() - lost, present)
 
 
-def _squares(fit: Fit) -> tuple[Tensor, Tensor]:
+def _squares(fit: HasPosterior) -> tuple[Tensor, Tensor]:
     """Each row's weighted squared Pearson residual ``(n, C)``, and whether it counts ``(n, 1)``."""
     found, weight = fit.scores.linearization, fit.scores.weight[:, None]
     expected = fit.likelihood.curvature_diagonal(found.latent)

@@ -36,11 +36,12 @@ def choose_form(form: str, X: Matrix, n_outputs: int, device: torch.device) -> s
     values = {"exact": 5 * exact**2, "classwise": 4 * n_outputs * size**2, "diag": 0}[form]
     if form != "diag" and d + 1 >= n:
         values += 2 * n * n if sparse.issparse(X) else 4 * n * d
-    require_memory(8 * 16 * n * n_outputs, f"The scores of {n:,} rows", "Use fewer rows.", device)
     require_memory(
-        8 * (values + 30 * n_outputs * d),
+        8 * (values + 30 * n_outputs * d + 16 * n * n_outputs),
         f"hessian={form!r} for {n:,} rows, {d:,} features and {n_outputs} outputs",
-        "Use fewer features." if form == "diag" else "Use hessian='diag' or fewer features.",
+        "Use fewer rows or features."
+        if form == "diag"
+        else "Use hessian='diag' or fewer features.",
         device,
     )
     return form

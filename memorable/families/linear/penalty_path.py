@@ -13,7 +13,6 @@ from memorable.families.linear.conditioning import accurate_moments, centred_des
 from memorable.families.linear.newton import solve
 from memorable.families.linear.trainer import LinearTrainer
 from memorable.fit.scores import RowScores
-from memorable.memory import require_memory
 from memorable.posterior.formulas import removal_gain
 from memorable.rows import Matrix
 
@@ -69,8 +68,6 @@ def _squared_errors(
     target = target - weight @ target / weight.sum() * intercept
     moments = accurate_moments(X, weight, target, float(alphas.min()), intercept)
     design, gram = moments.design, moments.gram
-    what, remedy = "Choosing the penalty", "Give it as a number, or use fewer features."
-    require_memory(8 * 9 * gram.numel(), what, remedy, weight.device)
     # In coordinates where H is the identity at the middle penalty, it is diagonal at every one.
     root = torch.linalg.cholesky(gram + torch.diag(middle * design.norms))
     whiten = torch.linalg.solve_triangular(root.T, torch.diag(torch.ones_like(root[0])), upper=True)

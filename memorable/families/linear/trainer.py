@@ -20,7 +20,14 @@ from memorable.families.linear.direct_stack import DirectStack
 from memorable.families.linear.dispersion import dispersion, dispersion_without
 from memorable.families.linear.newton import Optimum, solve
 from memorable.families.linear.objective import Objective
-from memorable.fit import Fit, Linearization, NotStackableError, Stack, StackPlan, Trainer
+from memorable.fit import (
+    HasPosterior,
+    Linearization,
+    NotStackableError,
+    Stack,
+    StackPlan,
+    Stacks,
+)
 from memorable.posterior.classwise import gram_diagonals
 from memorable.posterior.inversion import stable_inverse
 from memorable.rows import Matrix
@@ -35,7 +42,7 @@ _ROUNDING = 1e-12
 
 @stored("linear.trainer")
 @dataclass(frozen=True, eq=False)
-class LinearTrainer(Trainer):
+class LinearTrainer(Stacks):
     """Minimises ``sum_i s_i loss_i + delta |coef|^2 / 2``; an intercept is not penalised."""
 
     delta: float
@@ -161,7 +168,7 @@ class LinearTrainer(Trainer):
 
 @stored("linear.fit")
 @dataclass(frozen=True, eq=False)
-class LinearFit(Fit):
+class LinearFit(HasPosterior):
     """A model whose latent is ``X @ coef.T + intercept``."""
 
     trainer: LinearTrainer

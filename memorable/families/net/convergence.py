@@ -11,7 +11,7 @@ from memorable.devices import Array, to_tensor
 from memorable.families.net.inputs import near
 from memorable.families.net.network import Network
 from memorable.families.net.recipe import Recipe
-from memorable.fit import Data, Fit
+from memorable.fit import Data, HasPosterior
 from memorable.likelihoods import Likelihood
 from memorable.modules import State, recording
 
@@ -36,7 +36,7 @@ def is_at_rest(network: Network, data: Data, likelihood: Likelihood, recipe: Rec
     return room_to_improve(network, data, likelihood, *_prior(recipe, data.weight))[2]
 
 
-def warn_if_unfinished(fit: Fit, network: Network, recipe: Recipe) -> None:
+def warn_if_unfinished(fit: HasPosterior, network: Network, recipe: Recipe) -> None:
     """Warn if more training would do more than any one row does."""
     prior = _prior(recipe, fit.weight)
     gain, objective, _ = room_to_improve(network, fit.data, fit.likelihood, *prior)

@@ -7,7 +7,7 @@ from memorable.families.net.inputs import has_room_for, padded_by_batch
 from memorable.families.net.laplace import MANY_CLASSES
 from memorable.families.net.loop import augmented
 from memorable.families.net.network import Network, own_dtype
-from memorable.families.net.randomness import NOISE, Stream
+from memorable.families.net.randomness import NOISE, PrivateRandom
 from memorable.families.net.recipe import Recipe
 from memorable.families.net.whitened import Whitened, needs_whitening
 from memorable.fit import Data
@@ -54,7 +54,7 @@ def _as_trained(network: Network, recipe: Recipe, X: Rows, seed: int) -> Rows:
     """The rows after one draw of ``augment``. The mean over models is then over its draws too."""
     if recipe.augment is None or padded_by_batch(X) or not has_room_for(X, network.device):
         return X
-    with Stream(seed, NOISE, network.device):
+    with PrivateRandom(seed, NOISE, network.device):
         parts = [
             augmented(recipe.augment, network.inputs(X[part], own_dtype(network.module)))
             for part in chunks(X.shape[0], 1, recipe.batch_size)

@@ -17,7 +17,7 @@ from memorable.families.net.batches import Batches
 from memorable.families.net.inputs import as_inputs, loaded
 from memorable.families.net.mlp import MLP
 from memorable.families.net.network import Network, own_dtype
-from memorable.families.net.randomness import NOISE, Stream
+from memorable.families.net.randomness import NOISE, PrivateRandom
 from memorable.families.net.recipe import Recipe
 from memorable.families.net.stack_draws import StackBatches
 from memorable.fit import Data
@@ -108,7 +108,7 @@ class Loop:
         }
         self._noise: AbstractContextManager[None] = nullcontext()
         if recipe.augment or not isinstance(recipe.source, MLP):
-            self._noise = Stream(seed, NOISE, device)
+            self._noise = PrivateRandom(seed, NOISE, device)
 
     def epochs(self) -> Iterator[Iterator[Step]]:
         """The steps of each epoch."""

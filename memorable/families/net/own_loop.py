@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from memorable.devices import Array, to_tensor
 from memorable.families.net.loop import Feed, augmented
-from memorable.families.net.randomness import NOISE, ORDER, Stream, generator
+from memorable.families.net.randomness import NOISE, ORDER, PrivateRandom, generator
 from memorable.families.net.recipe import Recipe
 from memorable.families.net.trunk import training_mode
 from memorable.modules import recording
@@ -19,7 +19,7 @@ def run_own_loop(module: nn.Module, recipe: Recipe, feed: Feed, weight: Array, s
     if not np.isin(weight, (0, 1)).all():
         raise ValueError("train_fn is given no sample weights, so each must be 0 or 1.")
     device = feed.network.device
-    noise = Stream(seed, NOISE, device)
+    noise = PrivateRandom(seed, NOISE, device)
 
     def fetch(rows: list[int]) -> tuple[Batch, Tensor]:
         index = to_tensor(np.array(rows), device, None)
@@ -35,7 +35,7 @@ def run_own_loop(module: nn.Module, recipe: Recipe, feed: Feed, weight: Array, s
         generator=generator(seed, ORDER),
     )
     before = [each.detach().clone() for each in module.parameters() if each.requires_grad]
-    with Stream(seed + 1, NOISE, device), recording():
+    with PrivateRandom(seed + 1, NOISE, device), recording():
         training_mode(module, ())
         recipe.train_fn(module, loader)
     after = [each for each in module.parameters() if each.requires_grad]

@@ -22,7 +22,7 @@ from memorable.families.net.network import (
     main_output,
     own_dtype,
 )
-from memorable.families.net.randomness import NOISE, Stream, generator
+from memorable.families.net.randomness import NOISE, PrivateRandom, generator
 from memorable.families.net.recipe import Recipe
 from memorable.families.net.taps import Taps
 from memorable.fit import Data
@@ -108,7 +108,7 @@ def describe_forward(module: nn.Module, X: Any, likelihood: Likelihood, n_latent
     dtype, large, rows = own_dtype(module), large_tables(module), probe_rows(X)
     every = Layout({}, others=tuple(trained(module)))
     network = Network(module, n_latent, False, every, 0, dtype, dtype)
-    with Stream(0, NOISE), recording():
+    with PrivateRandom(0, NOISE), recording():
         own = list(trained(module).values())
         with network.holding(dtype):
             network = dataclasses.replace(network, tokens=takes_tokens(module, X))
@@ -130,7 +130,7 @@ def describe_forward(module: nn.Module, X: Any, likelihood: Likelihood, n_latent
 def describe(module: nn.Module, X: Any, likelihood: Likelihood, n_latent: int) -> Network:
     """All that is to be known about a module on the CPU, whatever values its weights take."""
     network, rows = describe_forward(module, X, likelihood, n_latent), probe_rows(X)
-    with Stream(0, NOISE), recording():
+    with PrivateRandom(0, NOISE), recording():
         layout = dataclasses.replace(_find_layout(network, rows), left_out=network.layout.left_out)
         network = dataclasses.replace(network, layout=layout, dtype=own_dtype(module))
         # Gradients that are taken row by row are not tried in that layout.

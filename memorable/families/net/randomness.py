@@ -62,7 +62,7 @@ def undisturbed(seed: int | None = None) -> Iterator[None]:
             torch.set_rng_state(own)
 
 
-class Stream:
+class PrivateRandom:
     """Within ``with stream:``, torch's default generators give this stream's next numbers.
 
     Layers such as dropout take no generator, so the default one is borrowed and then put back as

@@ -14,7 +14,7 @@ from memorable.devices import CPU, Array
 from memorable.families.net.inputs import as_inputs
 from memorable.families.net.mlp import MLP
 from memorable.families.net.network import Network, call, own_dtype
-from memorable.families.net.randomness import SIZES, WEIGHTS, Stream, generator
+from memorable.families.net.randomness import SIZES, WEIGHTS, PrivateRandom, generator
 from memorable.likelihoods import Likelihood
 from memorable.modules import State, duplicate, named_state
 
@@ -105,7 +105,10 @@ class Recipe:
     def _ready(self, module: nn.Module, seed: int) -> nn.Module:
         module = widened(module.to(CPU))
         if _is_lazy(module):
-            with Stream(seed, SIZES), torch.no_grad():  # lazy layers take their sizes from a batch
+            with (
+                PrivateRandom(seed, SIZES),
+                torch.no_grad(),
+            ):  # lazy layers take their sizes from a batch
                 for dtype in (own_dtype(module), torch.int64):
                     with suppress(RuntimeError, IndexError):  # the probe reports what is wrong
                         call(module.eval(), as_inputs(self.example, dtype, CPU))
@@ -118,7 +121,7 @@ class Recipe:
         module, arguments = self.source, self.module_arguments
         if not self.from_instance:
             try:
-                with Stream(seed, WEIGHTS), CPU:
+                with PrivateRandom(seed, WEIGHTS), CPU:
                     module = self.maker(**duplicate(arguments))
             except TypeError as error:
                 raise ValueError(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from memorable.families.net.inputs import has_room_for, loaded
 from memorable.families.net.layer_stack import LayerStack
 from memorable.families.net.loop import Feed, Loop, augmented, blew_up
 from memorable.families.net.network import Network, own_dtype
-from memorable.families.net.randomness import NOISE, Stream
+from memorable.families.net.randomness import NOISE, PrivateRandom
 from memorable.families.net.recipe import ELEMENTWISE, Recipe
 from memorable.families.net.stack_draws import Dropouts, StackBatches
 from memorable.families.net.trunk import training_mode
@@ -22,9 +21,6 @@ from memorable.fit import Fit, NotStackableError, Stack, StackPlan
 from memorable.memory import chunks
 from memorable.modules import State, duplicate, named_state, recording, trained
 from memorable.samples import Batch, Loaded, mapped, tensors_of
-
-if TYPE_CHECKING:
-    from memorable.families.net.trainer import NetFit
 
 # A CPU gains little once the working memory of a stack has outgrown its cache. A model that fits
 # there alone still gains from sharing each call with a few others; a larger one does not.
@@ -37,7 +33,14 @@ class NetStack(Stack):
     """Each model has the first weights and the batches of a refit, and dropout masks of its own."""
 
     @recording()
-    def __init__(self, recipe: Recipe, network: Network, plan: StackPlan) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        network: Network,
+        plan: StackPlan,
+        as_fit: Callable[[State, Array], Fit],
+    ) -> None:
+        self._as_fit = as_fit
         _check_recipe(recipe)
         data, device = plan.fit.data, plan.device
         if not (has_room_for(data.X, device) and has_room_for(plan.queries, device)):
@@ -85,7 +88,7 @@ class NetStack(Stack):
         x = move(self._network, fit.device).inputs(fit.rows[:size], self._dtype)
 
         def beside(other: Callable[[Tensor], Tensor], trial: int) -> list[Tensor]:
-            with Stream(trial, NOISE, fit.device):
+            with PrivateRandom(trial, NOISE, fit.device):
                 both = mapped(lambda each: torch.cat([each, other(each)]), x)
                 return [each[:size] for each in tensors_of(augmented(self._recipe.augment, both))]
 
@@ -109,9 +112,9 @@ class NetStack(Stack):
     @recording()
     def fits(self, masks: Array, seeds: Array) -> list[Fit | None]:
         state, failed = self._trained(masks, seeds)
-        fit, weights = cast("NetFit", self._plan.fit), self._plan.weights(masks)
+        weights = self._plan.weights(masks)
         return [
-            None if bad else fit.with_state({name: x[j] for name, x in state.items()}, weights[j])
+            None if bad else self._as_fit({name: x[j] for name, x in state.items()}, weights[j])
             for j, bad in enumerate(to_numpy(failed))
         ]
 

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,8 +25,16 @@ from memorable.families.net.recipe import Recipe
 from memorable.families.net.stack import NetStack
 from memorable.families.net.training import Extra, Net, own_decay, train
 from memorable.families.net.trunk import Trunk
-from memorable.fit import Data, Fit, Linearization, Stack, StackPlan, Trainer
-from memorable.fit.effects import Effects
+from memorable.fit import (
+    Data,
+    HasFeatures,
+    HasPosterior,
+    Linearization,
+    Stack,
+    StackPlan,
+    Stacks,
+)
+from memorable.fit.effects import Effects, HasOpinions
 from memorable.fit.outputs import QueryOutput
 from memorable.fit.site_effects import site_effects
 from memorable.modules import State, duplicate
@@ -38,7 +46,7 @@ _EVIDENCE_ROUNDS, _EVIDENCE_SETTLED = 6, 1.2
 
 @stored("net.trainer")
 @dataclass(frozen=True, eq=False)
-class NetTrainer(Trainer):
+class NetTrainer(Stacks):
     """Every training starts afresh, and takes the steps that the recipe names."""
 
     recipe: Recipe
@@ -50,7 +58,7 @@ class NetTrainer(Trainer):
     #: Whether ``network`` still has the first weights of the recipe's seed, so none need be built.
     untrained: bool = field(default=False, kw_only=True)
 
-    stochastic = averages_effects = True
+    stochastic = True
 
     @property
     def stacks(self) -> bool:
@@ -81,7 +89,7 @@ class NetTrainer(Trainer):
         return NetFit(trainer, weight, network, net)
 
     def stack(self, plan: StackPlan) -> Stack:
-        return NetStack(self.recipe, self.network, plan)
+        return NetStack(self.recipe, self.network, plan, cast(NetFit, plan.fit).with_state)
 
     def at_best_evidence(self) -> "NetTrainer":
         """The same, at the prior precision that maximises the marginal likelihood."""
@@ -103,7 +111,7 @@ class NetTrainer(Trainer):
 
 @stored("net.fit")
 @dataclass(frozen=True, eq=False)
-class NetFit(Fit):
+class NetFit(HasPosterior, HasOpinions, HasFeatures):
     """A trained network."""
 
     trainer: NetTrainer
@@ -161,18 +169,18 @@ class NetFit(Fit):
     def linearize(self) -> Linearization:
         return self.laplace().linearization(self.precision)
 
-    def effects_by_damping(
+    def opinions(
         self,
         X: Rows,
         measure: QueryOutput,
         candidates: Array,
-        dampings: tuple[int, ...],
+        wanted: tuple[int, ...],
         *,
         own: bool,
     ) -> Effects:
         network, data = move(self.network, self.device), replace(self.data, X=self.inputs)
         view = view_of(network, self.trainer.recipe, data, self.weight)
-        return site_effects(self, view, self.precision, X, measure, candidates, dampings, own=own)
+        return site_effects(self, view, self.precision, X, measure, candidates, wanted, own=own)
 
 
 def carry_on(

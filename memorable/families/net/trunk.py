@@ -18,7 +18,7 @@ from memorable.devices import Array, move, to_numpy
 from memorable.families.net.inputs import near
 from memorable.families.net.network import Layout, Network, as_latent, call, main_output, own_dtype
 from memorable.families.net.probe import probe_rows
-from memorable.families.net.randomness import NOISE, Stream
+from memorable.families.net.randomness import NOISE, PrivateRandom
 from memorable.modules import duplicate, recording, trained
 from memorable.rows import Rows
 
@@ -91,7 +91,7 @@ class Trunk:
         """The trunk of a module that was described on the CPU, if it has one."""
         module, rows = network.module, probe_rows(X)
         every = replace(network, layout=Layout({}, others=tuple(trained(module))))
-        with Stream(0, NOISE), recording(), every.holding(own_dtype(module)):
+        with PrivateRandom(0, NOISE), recording(), every.holding(own_dtype(module)):
             chain = _chain(network, rows)
         if not chain or set(trained(Tail(module, chain))) != set(trained(module)):
             return None
@@ -158,7 +158,7 @@ class Trunk:
                 if training:
                     training_mode(module, self.chain)
                 for each, x in ((module, self._inputs(rows)), (tail, features.clone())):
-                    with Stream(0, NOISE):
+                    with PrivateRandom(0, NOISE):
                         found.append(as_latent(call(each, x), size))
         return len(found) == 4 and all(map(torch.allclose, found[::2], found[1::2]))
 

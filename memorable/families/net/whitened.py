@@ -17,7 +17,7 @@ from torch import Tensor
 
 from memorable.codec import stored
 from memorable.families.net.network import Network
-from memorable.families.net.randomness import NOISE, Stream
+from memorable.families.net.randomness import NOISE, PrivateRandom
 from memorable.likelihoods import Likelihood
 from memorable.posterior.jacobians import JacobianMap, Layer, joined
 from memorable.posterior.kronecker import signs
@@ -157,7 +157,7 @@ def _rank(network: Network) -> int:
 def _axes(vectors: Tensor, count: int) -> Tensor:
     """``(width, count)``: the leading principal axes of ``(k, width)`` vectors, scaled."""
     count = min(count, *vectors.shape)
-    with Stream(0, NOISE, vectors.device):
+    with PrivateRandom(0, NOISE, vectors.device):
         _, lengths, axes = torch.svd_lowrank(vectors, min(count + 8, *vectors.shape))
     mean = (vectors.square().sum() / vectors.shape[1]).clamp(min=torch.finfo(axes.dtype).tiny)
     scaled: Tensor = axes[:, :count] * _inverse_root(lengths[:count].square() / mean + _FLOOR)

@@ -7,7 +7,7 @@ from sklearn.gaussian_process.kernels import RBF
 from memorable import UnreliableScoresWarning
 from memorable.families.gp import evidence, prior
 from memorable.families.gp.distinct_rows import DistinctRows
-from memorable.families.gp.elbo import Sites
+from memorable.families.gp.elbo import StandIns
 from memorable.families.gp.inducing import pivoted_cholesky
 from memorable.families.gp.kernels import NamedKernel
 from memorable.families.gp.search import Search, Start
@@ -86,7 +86,7 @@ def test_the_gradient_of_the_elbo_matches_differences(kind, kernel, sparse, monk
     sample = DistinctRows.of(gp._fit.data).sample(30, None, 0.1, 1.0, torch.device("cpu"))
     likelihood = Gaussian(0.3) if kind == "gaussian" else gp._fit.likelihood
     search = Search(Start(gp._fit.trainer.whitening.kernel, likelihood, np.zeros(2)), sample)
-    elbo = evidence.Evidence(search, sample, Sites.guess(likelihood, sample.target, 0.1))
+    elbo = evidence.Evidence(search, sample, StandIns.guess(likelihood, sample.target, 0.1))
     elbo.points = sample.X[: 2 if kernel == "linear" else 10] if sparse else None
     at = elbo.best_vector + 0.2
     slopes = [(elbo(at + d)[0] - elbo(at - d)[0]) / 0.02 for d in 0.01 * np.eye(len(at))]

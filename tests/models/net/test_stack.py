@@ -98,7 +98,7 @@ def test_each_model_is_the_refit_of_its_own_mask_and_seed(name, monkeypatch):
     masks, seeds = masks_for(plan, 3), np.array([5, 5, 2**31 + 9])
     before, together = torch.get_rng_state(), stack.train(masks, seeds).numpy()
     assert torch.equal(torch.get_rng_state(), before)
-    monkeypatch.setattr("memorable.families.net.loop.Stream", with_the_stacks_masks)
+    monkeypatch.setattr("memorable.families.net.loop.PrivateRandom", with_the_stacks_masks)
     assert_close(together, refits(model, plan, masks, seeds), 1e-4)
     assert_close(stack.train(masks[2:], seeds[2:]).numpy(), together[2:], 1e-4)
     assert np.abs(together[0] - together[1]).max() > 1e-3

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from memorable.datamodel.budget import ShrunkForecast
-from memorable.datamodel.weights.regression import Design, Regression, Targets, principal_axes
+from memorable.datamodel.weights.regression import MaskBasis, Regression, Targets, principal_axes
 from memorable.datamodel.weights.tally import Columns, Estimate, Record
 from memorable.devices import Array
-from memorable.fit.influence import Centre
 from memorable.memory import chunks
 
 # However small its guide, a candidate keeps a share of the average prior variance: this much,
@@ -19,7 +18,7 @@ _DECISIVE = 2.0
 
 
 @dataclass(frozen=True)
-class Guide:
+class Guess:
     """The weights that a formula gives."""
 
     #: ``(n_asked, N)``
@@ -29,20 +28,6 @@ class Guide:
     predictions: Array
     #: The asked columns' predictions ``(rank, n_asked)``, unless the weights give them.
     asked_predictions: Array | None = None
-
-    @classmethod
-    def of_centre(
-        cls, centre: Centre, weights: Array, columns: Columns, width: int, x: Array
-    ) -> "Guide":
-        """From the centre fit, for ``width`` columns to a row and the equations ``x``."""
-        extra, others = columns.own[columns.n_asked :], slice(columns.n_asked // width, None)
-        own, predictions = np.zeros(len(extra)), np.zeros((len(x), len(extra)))
-        if len(extra):
-            own = centre.own_effects(others, extra[::width]).ravel()
-        if predictions.size:
-            mixed = centre.mixed_effects(others, x)
-            predictions = np.moveaxis(mixed, 1, 0).reshape(predictions.shape)
-        return cls(weights, own, predictions)
 
     def spread(self, columns: Columns) -> Array | None:
         """Prior variances that follow the size of each candidate's effect on other rows."""
@@ -73,7 +58,7 @@ class Equations:
             reduced = roots * vectors.T
             self.y, self.beside = (vectors.T @ (x.T @ each) / roots for each in both)
         self.columns = record.columns
-        self.design = Design(reduced, values, np.ones(x.shape[1]), record.n_equations)
+        self.design = MaskBasis(reduced, values, np.ones(x.shape[1]), record.n_equations)
         self.rest = np.zeros(y.shape[1])
         if record.n_equations > len(values):
             self.rest = (np.einsum("dk,dk->k", y, y) - (self.y**2).sum(0)).clip(min=0)
@@ -81,7 +66,7 @@ class Equations:
         self.varied = np.asarray(x.any(0))
         reduced *= self.varied
 
-    def solve(self, guide: Guide | None, believed: Array | None = None) -> Estimate:
+    def solve(self, guide: Guess | None, believed: Array | None = None) -> Estimate:
         """Regress every column. ``believed`` is a guess at the variance of each one's equations."""
         design, columns, n_candidates = self.design, self.columns, len(self.varied)
         asked, extra = slice(columns.n_asked), slice(columns.n_asked, None)
