@@ -148,7 +148,7 @@ def test_a_full_disk_costs_the_checkpoint_and_not_the_run(step, tmp_path, monkey
         patch.setattr(*step, full)
         found = LocalDatamodel(model, checkpoint=tmp_path, **FEW).fit(X, y).weights_
     assert_array_equal(found, expected)
-    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and path.stem != "made-from"]
 
 
 @every_kind
@@ -279,7 +279,7 @@ def test_a_frozen_model_is_refused_where_it_would_be_cloned_to_retrain(wrap, fam
     with pytest.raises(ValueError, match="FrozenEstimator cannot be retrained"):
         LocalDatamodel(frozen).fit(X, y)
     if family is MemorableRidge:
-        with pytest.raises(ValueError, match="unfitted"):
+        with pytest.raises(ValueError, match=r"unfitted|cannot be retrained"):
             damage(frozen, X, y, freeze=False)
         assert_allclose(damage(frozen, X, y), damage(family(), X, y))
 

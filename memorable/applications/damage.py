@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from memorable.devices import Array
 from memorable.estimators.base import scoring_on_demand
-from memorable.estimators.refit import refit
+from memorable.estimators.refit import check_retrainable, refit
 from memorable.estimators.unwrap import Parts, Subject, unwrap
 from memorable.families.net.randomness import undisturbed
 from memorable.fit import CRITERIA, Fit, HasScores, require
@@ -152,6 +152,7 @@ def memory_damage(
     trial = _Removal(subject, scorer, X_test, y_test)
     trial.score(Retrained(subject, subject.fit))  # a bad test set fails before any retraining
     if not freeze:
+        check_retrainable(estimator)
         weight = None if sample_weight is None else check_sample_weight(sample_weight, len(y))
         X, y = indexable(X, y)
         trial = _Removal(

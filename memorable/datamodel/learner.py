@@ -12,6 +12,7 @@ from memorable.datamodel.arguments import Problem, Queries
 from memorable.datamodel.scoring import Score
 from memorable.datamodel.subsets import exposed_groups
 from memorable.devices import Array, move, to_numpy
+from memorable.estimators.foreign.cloned import CloneFit
 from memorable.fit import Fit, NotStackableError, Stack, StackPlan, Stacks
 from memorable.fit.outputs import QueryOutput
 from memorable.rows import Rows, join_rows
@@ -73,6 +74,13 @@ class Learner:
             self.full_outputs = np.full((1, 1), self.score.of_model(task.fitted))
         #: Only for a scorer that needs more than latents.
         self._as_estimator = None if self.score is None or self.score.exact else as_estimator
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers fit clones, so they do without the model of all rows, which may be large."""
+        if not isinstance(fit := self.plan.fit, CloneFit):
+            return vars(self)
+        bare = replace(fit, trainer=replace(fit.trainer, readout=fit.readout), model=None)
+        return vars(self) | {"plan": replace(self.plan, fit=bare)}
 
     @property
     def live(self) -> Array:

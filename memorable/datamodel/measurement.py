@@ -40,7 +40,9 @@ def measure(
     """Retrain and estimate. A warm start brings its progress, and its model of all rows."""
     device, width = resolve_device(datamodel.device), check_problem(datamodel, problem, settings)
     key = run_key(datamodel, problem, settings)
-    detail = run_detail(datamodel, problem)
+    given = datamodel.estimator, problem.params
+    template, params = given if settings.frozen else as_trained(*given)
+    detail = run_detail(datamodel, problem, template, params)
     seed = run_seed(datamodel, key, None if done is None else done.seed)
     if done is not None:
         done.check_same(key, detail, seed, settings)
@@ -53,7 +55,6 @@ def measure(
     if datamodel.checkpoint is not None:
         folder = prepare_folder(Path(datamodel.checkpoint).expanduser() / f"{key}-{seed}", detail)
 
-    template, params = as_trained(datamodel.estimator, problem.params)
     if earlier is None:
         first = seeds(seed, Use.FULL_FIT, 0, 1)[0]
         data = problem.X, problem.y, problem.sample_weight

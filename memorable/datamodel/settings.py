@@ -18,7 +18,7 @@ from memorable.datamodel.subsets import BLOCK
 from memorable.estimators.base import MemorableModel
 from memorable.estimators.foreign.losses import loss_of
 from memorable.estimators.pipelines import last_step
-from memorable.estimators.refit import as_trained, check_retrainable
+from memorable.estimators.refit import check_retrainable
 from memorable.estimators.staged import input_form
 from memorable.estimators.unwrap import Parts
 from memorable.fit import HasEffects, HasPosterior
@@ -199,12 +199,11 @@ def run_key(datamodel: Any, problem: Problem, settings: Settings) -> str:
     )
 
 
-def run_detail(datamodel: Any, problem: Problem) -> str:
+def run_detail(datamodel: Any, problem: Problem, template: Any, params: Any) -> str:
     """What also decides a draw's result, though ``run_key`` leaves it out.
 
     That key names the folders and the seeds of stored runs, so it cannot change.
     """
-    template, params = as_trained(datamodel.estimator, problem.params)
     parts = [datamodel.estimator, *datamodel.estimator.get_params().values()]
     modules = [each for each in parts if isinstance(each, Module)]
     return fingerprint(

@@ -79,7 +79,7 @@ def refit(
     A ``seed`` sets each seed in the estimator, or with ``keep_seeds`` each unset ``random_state``.
     If the rows lack a class, the result still answers for every class of ``y``.
     """
-    model, n_rows, classes = clone(estimator), count_rows(X), None
+    model, n_rows, classes = clone(estimator), 0 if rows is None else count_rows(X), None
     if seed is not None:
         model.set_params(**_seeds(model.get_params(), int(seed), keep=keep_seeds))
     params = {name: cut(value, rows, n_rows) for name, value in (params or {}).items()}

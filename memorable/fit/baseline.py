@@ -10,8 +10,9 @@ from enum import Enum
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 
-from memorable.devices import Array, to_numpy
+from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.fit.fit import Fit
 
@@ -19,6 +20,8 @@ from memorable.fit.fit import Fit
 _ROUNDING, _TOLERANCE = 1e-4, 0.02
 # They differ as seeds do within this many times the gap between two seeds, the largest of so many.
 _TIMES_THE_NOISE, _SEEDS = 2.0, 3
+# A model whose loss is this many times that of its refits did not learn from these rows.
+_WORSE = 1.5
 #: The training rows at which fits are compared.
 COMPARED_ROWS = 2000
 
@@ -58,14 +61,27 @@ def warn_of_other_training() -> None:
 
 def match_of(fit: Fit) -> Match:
     """Refit on all rows, and keep that as the ``baseline``."""
-    rows = fit.rows[:: max(1, len(fit.weight) // COMPARED_ROWS)]
+    some = slice(None, None, max(1, len(fit.weight) // COMPARED_ROWS))
+    rows, losses = fit.rows[some], []
+    target, weight = (to_tensor(each[some], CPU) for each in (fit.data.target, fit.weight))
+    # Many models give their training rows their own targets, and then differ only between them.
+    between = fit.rows_between(rows)
+
+    def outputs(model: Fit) -> Array:
+        latent = model.latent(rows).cpu()
+        losses.append(float(weight @ fit.likelihood.deviance(latent, target)))
+        return to_numpy(latent if between is None else torch.cat([latent, model.latent(between)]))
 
     def refitted(seed: int | None) -> Array:
         again = fit.refit(fit.weight, seed)
         _BASELINES.setdefault(fit, again)
-        return to_numpy(again.latent(rows))
+        return outputs(again)
 
-    return compare(to_numpy(fit.latent(rows)), refitted)
+    match = compare(outputs(fit), refitted)
+    worse = match is Match.WITHIN_NOISE and losses[0] > _WORSE * max(losses[1:]) + 3 * np.ptp(
+        losses[1:]
+    )
+    return Match.OFF if worse else match
 
 
 def baseline(fit: Fit) -> Fit:

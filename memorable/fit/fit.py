@@ -84,6 +84,10 @@ class Fit(ABC):
         """What ``predict`` can give."""
         return self.likelihood.methods
 
+    def rows_between(self, X: Rows) -> Rows | None:
+        """Rows that are like these but new, if it can make any."""
+        return None
+
     @property
     def description(self) -> str:
         """What the model is, for messages."""

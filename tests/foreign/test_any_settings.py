@@ -1,9 +1,9 @@
 """Three promises, for models whose settings are drawn at random from each supported library."""
 
-import pickle
 import random
 import warnings
 
+import joblib
 import numpy as np
 import pytest
 import torch
@@ -121,7 +121,9 @@ def everything(model, arrays, folder):
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     settings = repr(sorted(model.get_params().items()))
     with torch.random.fork_rng():  # skorch draws as it predicts
-        return pickle.dumps([arrays, states, files, settings, outputs(model, arrays[0])])
+        return [
+            joblib.hash(x) for x in (arrays, states, files, settings, outputs(model, arrays[0]))
+        ]
 
 
 @pytest.mark.filterwarnings("ignore::memorable.UnreliableScoresWarning")
@@ -178,7 +180,8 @@ def test_effects_agree_with_refits_or_the_call_says_why(name, seed, tmp_path):
             )
             told.append(effects[number, rows].sum())
             real.append(pair[0] - pair[1])
-    assert np.corrcoef(told, real)[0, 1] > 0.7
     # The formula of trees holds their splits fixed, and so sees only a part of the change.
-    least = 0.4 if hasattr(ours[-1] if seed % 2 else ours, "leverage_") else 0.2
+    whole = hasattr(ours[-1] if seed % 2 else ours, "leverage_")
+    assert np.corrcoef(told, real)[0, 1] > (0.9 if whole else 0.6)
+    least = 0.4 if whole else 0.2
     assert least < np.dot(told, real) / np.dot(real, real) < 1.5

@@ -16,7 +16,11 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler, TargetEncoder
 from sklearn.svm import SVC
 from sklearn.utils import get_tags
 
-from memorable import MemorableLogistic, UnreliableScoresWarning, from_fitted
+from memorable import (
+    MemorableLogistic,
+    UnreliableScoresWarning,
+    from_fitted,
+)
 from tests.foreign.data import mixed_frame, problem
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -178,7 +182,8 @@ def test_a_missing_share_of_many_rows_is_noticed_under_a_loose_solver():
 def test_a_group_takes_its_share_of_an_averaged_penalty():
     X, y, _, _ = problem("counts", 400)
     model = sk.PoissonRegressor(**TIGHT).fit(X, y)
-    found = from_fitted(model, X, y).predict_without(X, np.arange(40))
+    with pytest.warns(UnreliableScoresWarning, match="refine=True"):
+        found = from_fitted(model, X, y).predict_without(X, np.arange(40))
     true = clone(model).fit(X[40:], y[40:]).predict(X)
     assert error(found - model.predict(X), true - model.predict(X)) < 0.1  # the share that left
 

@@ -139,6 +139,18 @@ class CloneFit(HasScores):
         scores = {"predict_proba", "decision_function"} & set(self.methods)
         return ("residual", "lambda") if scores else ()
 
+    def rows_between(self, X: Any) -> Table | None:
+        """Each column in an order of its own."""
+        values, rng = X.values, np.random.default_rng(0)
+        if isinstance(values, np.ndarray) and values.ndim == 2:
+            return Table(rng.permuted(values, axis=0))
+        if not (hasattr(values, "iloc") and values.ndim == 2):
+            return None
+        mixed = values.copy()
+        for at in range(values.shape[1]):
+            mixed.isetitem(at, values.iloc[rng.permutation(len(values)), at].array)
+        return Table(mixed)
+
     def latent(self, X: Any) -> Tensor:
         return to_tensor(self.readout(self.model, X.parts), CPU)
 
