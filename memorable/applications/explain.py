@@ -1,5 +1,6 @@
 """The training rows that most support one prediction, and those that most oppose it."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 from memorable.datamodel import LocalDatamodel
 from memorable.devices import Array
 from memorable.estimators.unwrap import Parts, by_position, unwrap
-from memorable.fit import HasEffects
+from memorable.fit import HasEffects, require
 from memorable.ranking import top_rows
 from memorable.rows import count_rows, row_index
 from memorable.validation import check_number
@@ -36,15 +37,15 @@ def explain_prediction(
     Parameters
     ----------
     estimator : estimator, Pipeline or LocalDatamodel
-        One of this package's models or one that :func:`~memorable.from_fitted` takes, or a
-        Pipeline or search that ends in one. Its ``influence`` is used. If it is not fitted, a clone
+        Any classifier or regressor. Its ``influence`` is used. If it is not fitted, a clone
         is fitted on ``X`` and ``y``. Or a fitted :class:`~memorable.LocalDatamodel` around any
         estimator, whose ``weights_`` are used.
     X, y : array-like, default=None
         The training rows and their labels or targets. Another library's model needs both. A
         fitted Pipeline that ends in one of ours needs ``X`` only to know your DataFrame's index.
     query : array-like or int
-        One row, as ``estimator.predict`` takes it. For a datamodel, a position among its queries.
+        One row or several, as ``estimator.predict`` takes them. For a datamodel, positions among
+        its queries.
     y_query : label or float, default=None
         For a classifier, the class whose margin is explained; by default, the predicted one. For
         a regressor, the true target: the loss is then explained in place of the prediction. A
@@ -60,8 +61,9 @@ def explain_prediction(
         The supporters and then the opponents, each strongest first, under the index of your
         DataFrame. The columns are ``row`` (the position in ``X``), ``side`` (``"supports"`` or
         ``"opposes"``), ``label`` (where it is known), ``effect`` (the output with the row minus
-        without it) and, from a datamodel, ``effect_se``. ``table.attrs["output"]`` names the
-        output.
+        without it) and, from a datamodel, ``effect_se``. With several queries, ``query`` has
+        their positions. ``table.attrs`` has the ``"output"``, the ``"method"`` and its
+        ``"fidelity"``.
 
     Examples
     --------
@@ -77,23 +79,48 @@ def explain_prediction(
     if isinstance(estimator, LocalDatamodel):
         if y_query is not None:
             raise ValueError("A datamodel takes y_query when it is fitted, not here.")
-        return _from_datamodel(estimator, X, y, query, k, target)
-    parts = Parts.of(estimator)
-    parts.require(HasEffects)
-    classifies = is_classifier(parts.model)
+        several = np.ndim(query) == 1 and np.asarray(query).dtype.kind in "iu"
+        queries = list(query) if several else [query]
+        table = _together(
+            [_from_datamodel(estimator, X, y, at, k, target) for at in queries], queries
+        )
+        table.attrs |= {"method": "retraining", "fidelity": estimator.fidelity_}
+        return table
+    subject = unwrap(estimator, X, y)
+    rows, classifies = subject.queries(query), subject.fit.likelihood.classifies
     output = "margin" if classifies else "latent" if y_query is None else "loss"
-    subject = unwrap(parts, X, y)
-    row = subject.one_query(query)
+    if y_query is not None and np.size(y_query) % count_rows(rows):
+        raise ValueError(f"y_query must have an entry for each of the {count_rows(rows)} queries.")
     if y_query is not None:
-        y_query = np.ravel(y_query) if classifies else np.reshape(y_query, (1, -1))
+        y_query = np.ravel(y_query) if classifies else np.reshape(y_query, (count_rows(rows), -1))
     elif classifies:
-        y_query = subject.model.predict(row)
-    effect = _one_target(subject.model.influence(row, y_query, output=output)[0], target)
-    columns = {"label": subject.fit.data.y, "effect": effect}
-    table = _both_sides(subject.positions, subject.index, columns, output, k)
+        y_query = subject.model.predict(rows)
+    labels = subject.fit.data.y
+    tables = [
+        _both_sides(
+            subject.positions,
+            subject.index,
+            {"label": labels, "effect": _one_target(each, target)},
+            output,
+            k,
+        )
+        for each in subject.model.influence(rows, y_query, output=output)
+    ]
+    table = _together(tables, range(len(tables)))
+    table.attrs |= require(subject.fit, HasEffects).origin()
     if classifies:
-        table.attrs["class"] = y_query.tolist()[0]
+        table.attrs["class"] = y_query.tolist() if len(tables) > 1 else y_query.tolist()[0]
     return table
+
+
+def _together(tables: list["pd.DataFrame"], queries: Iterable[int]) -> "pd.DataFrame":
+    import pandas as pd
+
+    if len(tables) == 1:
+        return tables[0]
+    for table, query in zip(tables, queries, strict=True):
+        table.insert(0, "query", query)
+    return pd.concat(tables)
 
 
 def _from_datamodel(
@@ -106,7 +133,7 @@ def _from_datamodel(
             "use influence on a new row, pass its estimator_."
         )
     check_number("query", query, at_least=0, below=len(datamodel.weights_), integer=True)
-    if datamodel.output_ == "latent" and is_classifier(datamodel):
+    if datamodel.output_ == "latent" and is_classifier(datamodel) and datamodel.output != "auto":
         raise ValueError(
             "A classifier's latent does not say which rows support a class. Fit the datamodel "
             "with output='margin'."

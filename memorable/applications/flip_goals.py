@@ -11,11 +11,15 @@ from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.estimators.pipelines import is_sampler
 from memorable.estimators.unwrap import Subject
 from memorable.families.linear.trainer import LinearFit
-from memorable.fit import HasPosterior, require
+from memorable.fit import HasEffects, HasPosterior, require
 from memorable.fit.group_removal import GroupSteps
 from memorable.fit.groups import Groups
+from memorable.likelihoods import EachLabel
 from memorable.rows import Rows
 from memorable.validation import check_number, encode_labels
+
+# The gap of a tie that has flipped, and the logit of a probability of 1.
+_TINY, _SURE = 1e-300, 40.0
 
 
 class Goal(ABC):
@@ -26,20 +30,20 @@ class Goal(ABC):
     queries: Rows
 
     @abstractmethod
-    def value(self, fit: HasPosterior) -> Any:
+    def value(self, fit: HasEffects) -> Any:
         """What the user sees flip."""
 
     @abstractmethod
-    def gaps(self, fit: HasPosterior) -> tuple[Array, Array]:
+    def gaps(self, fit: HasEffects) -> tuple[Array, Array]:
         """The gap of each way ``(R,)``, and its gradient in the latent ``(R, C)``."""
 
-    def describe(self, before: HasPosterior, after: HasPosterior) -> str:
+    def describe(self, before: HasEffects, after: HasEffects) -> str:
         """What a refit changes, in words."""
         values = self.value(before), self.value(after)
         shown = [f"{each:.4g}" if isinstance(each, float) else repr(each) for each in values]
         return f"the {self.name} from {shown[0]} to {shown[1]}"
 
-    def effects(self, fit: HasPosterior, groups: Groups | None) -> Array:
+    def effects(self, fit: HasEffects, ways: Array, groups: Groups | None) -> Array:
         """Each way's gap with each row or group minus without it, ``(R, n)`` or ``(R, G)``.
 
         They only rank, so an undefined row counts as 0, and an undefined group as its rows' sum.
@@ -48,11 +52,12 @@ class Goal(ABC):
         def on_gaps(effects: Tensor) -> Array:
             return np.asarray(ways @ to_numpy(effects[0] - effects[1:].sum(0)).T)
 
-        ways = self.gaps(fit)[1]
         by_row = np.nan_to_num(on_gaps(fit.effects(self.queries)))
         if groups is None:
             return by_row
         summed = np.stack([groups.totals(each) for each in by_row])
+        if not isinstance(fit, HasPosterior):
+            return summed
         parts = GroupSteps.of(fit, groups).effects(self.queries)
         whole = np.hstack([on_gaps(effects) for _, effects in parts])
         return np.where(np.isnan(whole), summed, whole)
@@ -66,18 +71,22 @@ class OtherClass(Goal):
     predicted: int
     wanted: int | None
 
-    def value(self, fit: HasPosterior) -> Any:
+    def value(self, fit: HasEffects) -> Any:
         return fit.predict(self.queries, "predict").tolist()[0]
 
-    def gaps(self, fit: HasPosterior) -> tuple[Array, Array]:
-        log_p = fit.predict(self.queries, "predict_log_proba")[0]
+    def gaps(self, fit: HasEffects) -> tuple[Array, Array]:
+        log_p = to_numpy(fit.likelihood.logits(_latent(fit, self.queries)))[0]
         each = np.eye(len(log_p))
         if self.wanted is None:
             ways = each[self.predicted] - np.delete(each, self.predicted, 0)
         else:
             ways = np.delete(each, self.wanted, 0) - each[self.wanted]
             ways = ways[[np.argmax(ways @ log_p)]]
-        return ways @ log_p, ways[:, 1:] if len(log_p) == 2 else ways
+        # The model's own answer decides, since it may break ties or have a threshold of its own.
+        now = _predicted(fit, self.queries)
+        flipped = now != self.predicted if self.wanted is None else now == self.wanted
+        gaps = (ways @ log_p).clip(*((None, -_TINY) if flipped else (0, None)))
+        return gaps, ways[:, 1:] if len(log_p) == 2 else ways
 
 
 @dataclass(frozen=True)
@@ -90,19 +99,24 @@ class OtherSide(Goal):
     #: 1 if the value starts above the threshold, and -1 if below.
     side: float = 1.0
 
-    def value(self, fit: HasPosterior) -> Any:
+    def value(self, fit: HasEffects) -> Any:
         if fit.likelihood.classifies:
             return float(fit.predict(self.queries, "predict_proba")[0, 1])
         return float(fit.predict(self.queries, "predict").ravel()[self.output])
 
-    def gaps(self, fit: HasPosterior) -> tuple[Array, Array]:
+    def gaps(self, fit: HasEffects) -> tuple[Array, Array]:
         way = self.side * np.eye(fit.data.target.shape[1])[[self.output]]
         return np.array([self.side * self._excess(fit)]), way
 
-    def _excess(self, fit: HasPosterior) -> float:
+    def _excess(self, fit: HasEffects) -> float:
         """How far the value is above the threshold, on the scale of the latent."""
-        latent = fit.predictive_latent(fit.latent(self.queries), lambda: fit.variance(self.queries))
-        return float(latent[0, self.output]) - _on_latent_scale(fit, self.threshold)
+        if isinstance(fit, HasPosterior):
+            value = float(_latent(fit, self.queries)[0, self.output])
+        else:
+            value = float(
+                np.nan_to_num(_on_latent_scale(fit, self.value(fit)), posinf=_SURE, neginf=-_SURE)
+            )
+        return value - _on_latent_scale(fit, self.threshold)
 
 
 @dataclass(frozen=True)
@@ -112,10 +126,10 @@ class CoefficientSide(OtherSide):
     name = "coefficient"
     feature: int = 0
 
-    def value(self, fit: HasPosterior) -> Any:
+    def value(self, fit: HasEffects) -> Any:
         return float(cast(LinearFit, fit).coef[self.output, self.feature])
 
-    def _excess(self, fit: HasPosterior) -> float:
+    def _excess(self, fit: HasEffects) -> float:
         return float(self.value(fit) - self.threshold)
 
 
@@ -123,7 +137,9 @@ def choose_goal(
     subject: Subject, query: Any, coefficient: Any, threshold: float | None, target: Any
 ) -> Goal:
     """The goal that the arguments of ``find_flip_set`` describe."""
-    model, fit = subject.model, require(subject.fit, HasPosterior)
+    model, fit = subject.model, require(subject.fit, HasEffects)
+    if isinstance(fit.likelihood, EachLabel):
+        raise ValueError("A flip set needs one label for each row. Fit a model for one of them.")
     if coefficient is not None:
         feature, probes = _feature(subject, coefficient), np.zeros((2, model.n_features_in_))
         probes[0, feature] = 1
@@ -131,7 +147,7 @@ def choose_goal(
     else:
         queries = subject.check(subject.one_query(query))
         if threshold is None:
-            predicted = int(fit.predict(queries, "predict_log_proba").argmax())
+            predicted = _predicted(fit, queries)
             wanted = None if target is None else int(encode_labels(target, model.classes_)[0])
             if wanted == predicted:
                 raise ValueError(f"The query is predicted as {target!r} already.")
@@ -139,6 +155,8 @@ def choose_goal(
         if fit.likelihood.classifies:
             if len(model.classes_) > 2:
                 raise ValueError("threshold needs two classes. With more, name a target class.")
+            if "predict_proba" not in fit.methods:
+                raise ValueError("threshold needs a classifier that has predict_proba.")
             check_number("threshold, a probability,", threshold, above=0, below=1)
         elif not np.isfinite(_on_latent_scale(fit, threshold)):
             check_number("threshold, a rate,", threshold, above=0)
@@ -151,11 +169,22 @@ def choose_goal(
     return replace(goal, side=side)
 
 
-def _on_latent_scale(fit: HasPosterior, mean: float) -> float:
+def _latent(fit: HasEffects, queries: Rows) -> Tensor:
+    """The latent whose plain link gives the model's predictions."""
+    if not isinstance(fit, HasPosterior):
+        return fit.latent(queries)
+    return fit.predictive_latent(fit.latent(queries), lambda: fit.variance(queries))
+
+
+def _predicted(fit: HasEffects, queries: Rows) -> int:
+    return int(encode_labels(fit.predict(queries, "predict"), np.asarray(fit.data.classes))[0])
+
+
+def _on_latent_scale(fit: HasEffects, mean: float) -> float:
     return float(fit.likelihood.link(to_tensor([mean], CPU)))
 
 
-def _output(fit: HasPosterior, target: Any) -> int:
+def _output(fit: HasEffects, target: Any) -> int:
     n_outputs = fit.data.target.shape[1]
     if n_outputs == 1:
         if target is not None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from memorable.applications.flip_goals import Goal
 from memorable.devices import Array
-from memorable.fit import HasPosterior
+from memorable.fit import HasEffects
 from memorable.fit.groups import Groups
 from memorable.ranking import top_rows
 
@@ -20,7 +20,9 @@ _POLISHED = 16
 class FlipSearch:
     """A greedy search in which every verdict comes from a real refit."""
 
-    fit: HasPosterior
+    fit: HasEffects
+    #: The user's model. Where effects cost refits, its own rank the rows all along.
+    given: HasEffects
     goal: Goal
     groups: Groups | None
     #: The seeds under which a flip must hold, besides the model's own.
@@ -29,7 +31,7 @@ class FlipSearch:
     n_refits: int = 0
     least_gap: float = math.inf
     #: The refit without the last set that flipped, which is the smallest.
-    flipped: HasPosterior | None = None
+    flipped: HasEffects | None = None
 
     def run(self, free: Array, budget: int) -> Array:
         """A set that flips, or no units."""
@@ -48,11 +50,12 @@ class FlipSearch:
             return units
         return np.concatenate([self.groups.rows(unit) for unit in units.tolist()])
 
-    def _next_units(self, current: HasPosterior, free: Array, n_gone: int, budget: int) -> Array:
+    def _next_units(self, current: HasEffects, free: Array, n_gone: int, budget: int) -> Array:
         """Half of the units that the formula says are still needed, on the most promising way."""
         plans, room = [], budget - n_gone
-        effects = self.goal.effects(current, self.groups)
-        for gap, effect in zip(self.goal.gaps(current)[0], effects, strict=True):
+        gaps, ways = self.goal.gaps(current)
+        effects = self.goal.effects(self.given if current.retrains else current, ways, self.groups)
+        for gap, effect in zip(gaps, effects, strict=True):
             units = free[top_rows(effect[free], (effect[free] > 0).sum())]
             units = _spare(current, units, self.groups)[:room]
             left = gap - np.r_[0, effect[units].cumsum()]
@@ -78,7 +81,7 @@ class FlipSearch:
                 return self._polish(fewer)
         return units
 
-    def _has_flipped(self, units: Array, refit: HasPosterior | None = None) -> bool:
+    def _has_flipped(self, units: Array, refit: HasEffects | None = None) -> bool:
         refit = refit or self._refit(units)
         gap = float(self.goal.gaps(refit)[0].min())
         self.least_gap = min(self.least_gap, gap)
@@ -88,13 +91,13 @@ class FlipSearch:
         self.flipped = refit
         return True
 
-    def _refit(self, units: Array, seed: int | None = None) -> HasPosterior:
+    def _refit(self, units: Array, seed: int | None = None) -> HasEffects:
         self.n_refits += 1
         self.progress.update()
         return self.fit.without(self.rows_of(units), seed)
 
 
-def _spare(fit: HasPosterior, units: Array, groups: Groups | None) -> Array:
+def _spare(fit: HasEffects, units: Array, groups: Groups | None) -> Array:
     """The leading units that can go together: a row of each class, or two in all, must stay."""
     codes, present = fit.data.codes, fit.weight > 0
     classes = [present] if codes is None else [present & (codes == c) for c in np.unique(codes)]

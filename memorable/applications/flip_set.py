@@ -17,7 +17,7 @@ from memorable.devices import Array
 from memorable.estimators.foreign.objectives import is_linear
 from memorable.estimators.linear import LinearModel
 from memorable.estimators.unwrap import Parts, Subject, unwrap
-from memorable.fit import HasPosterior, require
+from memorable.fit import HasEffects, HasPosterior, require
 from memorable.fit.baseline import baseline
 from memorable.fit.groups import Groups
 from memorable.rows import select_rows
@@ -156,7 +156,8 @@ def find_flip_set(
     array([2])
     """
     parts = Parts.of(estimator)
-    parts.require(HasPosterior)
+    if coefficient is not None:
+        parts.require(HasPosterior)
     _check_question(parts.model, query, coefficient, threshold)
     if isinstance(max_rows, Integral):
         check_number("max_rows", max_rows, at_least=1, integer=True)
@@ -170,14 +171,16 @@ def find_flip_set(
     if significance is None and standard_error != "model":
         raise ValueError("standard_error needs significance, a level such as 0.05.")
     generator, subject = check_random_state(random_state), unwrap(parts, X, y)
-    given = require(subject.fit, HasPosterior)
+    given = require(subject.fit, HasEffects)
     fit, goal = (
-        require(baseline(given), HasPosterior),
+        require(baseline(given), HasEffects),
         choose_goal(subject, query, coefficient, threshold, target),
     )
     groups = None if groups is None else subject.groups(groups)
     if significance is not None and isinstance(goal, CoefficientSide):
-        goal = NotSignificant.of(fit, goal, significance, standard_error, groups)
+        goal = NotSignificant.of(
+            require(fit, HasPosterior), goal, significance, standard_error, groups
+        )
     n_units, free = _removable(subject, groups, candidates)
     # Rounded first, since 0.07 * 100 is a little over 7.
     budget = math.ceil(max_rows if isinstance(max_rows, Integral) else round(max_rows * n_units, 9))
@@ -189,7 +192,7 @@ def find_flip_set(
             "hangs on the seed or the solver, and not on any rows."
         )
     with tqdm(desc="Searching", unit=" refits", delay=2, leave=False) as progress:
-        search = FlipSearch(fit, goal, groups, seeds, progress)
+        search = FlipSearch(fit, given, goal, groups, seeds, progress)
         removed = search.run(free, budget)
     rows, units = subject.positions[search.rows_of(removed)], "rows" if groups is None else "groups"
     if search.flipped is not None:

@@ -2,6 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from sklearn.metrics import get_scorer_names
+
+from memorable.applications.scorer_metric import ScorerMetric
 from memorable.estimators.unwrap import by_position, unwrap
 from memorable.fit import HasEffects, require
 from memorable.fit.diagnostics import as_table
@@ -36,8 +40,7 @@ def metric_influence(
     Parameters
     ----------
     estimator : estimator or Pipeline
-        A model that has ``influence``, or a Pipeline or search that ends in one. If it is not
-        fitted, a clone is fitted on ``X`` and ``y``.
+        Any classifier or regressor. If it is not fitted, a clone is fitted on ``X`` and ``y``.
     X, y : array-like, default=None
         The training rows and their labels or targets. A fitted Pipeline needs ``X`` only to know
         the index of your DataFrame.
@@ -45,8 +48,9 @@ def metric_influence(
         Held-out rows, as ``estimator.predict`` takes them.
     y_test : array-like of shape (n_queries,) or (n_queries, n_targets)
         Their labels or targets. It may be ``None`` if your own ``metric`` needs none.
-    metric : {"loss", "error"} or callable, default="loss"
-        A metric is lower when better. ``"loss"`` is the mean of the loss that the model minimises:
+    metric : {"loss", "error"}, scorer name or callable, default="loss"
+        A scikit-learn scorer's name, such as ``"roc_auc"``, is higher when better. The others are
+        lower when better. ``"loss"`` is the mean of the loss that the model minimises:
         the log-loss for a classifier, and half the squared error for ridge. ``"error"`` is a
         regressor's mean squared error, or the mean probability that a classifier gives to wrong
         classes. A function ``metric(y, prediction)`` gets torch tensors, and returns one number by
@@ -64,13 +68,14 @@ def metric_influence(
     -------
     table : DataFrame
         The most harmful first. ``effect`` is the metric with the row or group minus without it, so
-        it is positive for a harmful one. Rows come under the index of your DataFrame, with their
+        a harmful one's is positive, or negative under a scorer. ``attrs`` has the ``"method"`` and
+        its ``"fidelity"``. Rows come under the index of your DataFrame, with their
         positions in ``row``; their effects are of first order in the change of the predictions.
         Groups have their labels in ``group``, and the metric is computed anew without each.
 
     See Also
     --------
-    LocalDatamodel : With ``scoring``, the same by retraining, for any model and any scorer.
+    LocalDatamodel : With ``scoring``, the same from more refits, and for a scorer of your own.
 
     Examples
     --------
@@ -84,10 +89,11 @@ def metric_influence(
     >>> table.row.iloc[0].item()
     2
     """
-    if not callable(metric) and not (isinstance(metric, str) and metric in METRICS):
+    scores = isinstance(metric, str) and metric in get_scorer_names()
+    if not (scores or callable(metric) or (isinstance(metric, str) and metric in METRICS)):
         raise ValueError(
-            f"metric must be one of {list(METRICS)}, or a function; got {metric!r}. For a "
-            "scikit-learn scorer, use LocalDatamodel(scoring=...)."
+            f"metric must be one of {list(METRICS)}, the name of a scikit-learn scorer, or a "
+            f"function; got {metric!r}."
         )
     X_test, y_test = with_targets(X_test, y_test)
     if y_test is None and not callable(metric):
@@ -95,15 +101,19 @@ def metric_influence(
     check_refine(refine, groups)
     subject = unwrap(estimator, X, y)
     fit, queries = subject.fit, subject.rows(X_test)
-    measure = Metric.of(fit, queries, y_test, metric, sample_weight_test)
+    given = queries, y_test, metric, sample_weight_test
+    measure = ScorerMetric.named(subject, *given) if scores else Metric.of(fit, *given)
+    sign, able = -1 if scores else 1, require(fit, HasEffects)
+    table: pd.DataFrame
     if groups is None:
-        effects = row_effects(require(fit, HasEffects), queries, measure)
-        order = top_rows(effects, len(effects))
-        table: pd.DataFrame = by_position(
-            subject.positions[order], subject.index, {"effect": effects[order]}
-        )
-        return table
-    removal = leave_out(fit, subject.groups(groups), refine=refine)
-    effects = group_effects(removal, queries, measure)
-    order = top_rows(effects, len(effects))
-    return as_table({"group": removal.groups.labels[order], "effect": effects[order]}, order)
+        effects = row_effects(able, queries, measure)
+        order = top_rows(sign * effects, len(effects))
+        table = by_position(subject.positions[order], subject.index, {"effect": effects[order]})
+    else:
+        removal = leave_out(fit, subject.groups(groups), refine=refine)
+        effects = group_effects(removal, queries, measure)
+        order = top_rows(sign * effects, len(effects))
+        table = as_table({"group": removal.groups.labels[order], "effect": effects[order]}, order)
+    exact = groups is not None and removal.refitted.all()
+    table.attrs |= {"method": "retraining", "fidelity": np.nan} if exact else able.origin()
+    return table

@@ -51,20 +51,23 @@ class NotSignificant(Goal):
             )
         return goal
 
-    def value(self, fit: HasPosterior) -> Any:
+    def value(self, fit: Any) -> Any:
         error, null = self._test(fit)
         excess = abs(float(self.coefficient.gaps(fit)[0][0]))
         return float(2 * null.sf(excess / error)) if error > 0 else math.nan
 
-    def describe(self, before: HasPosterior, after: HasPosterior) -> str:
+    def describe(self, before: Any, after: Any) -> str:
         return f"{super().describe(before, after)}, and {self.coefficient.describe(before, after)}"
 
-    def gaps(self, fit: HasPosterior) -> tuple[Array, Array]:
+    def gaps(self, fit: Any) -> tuple[Array, Array]:
         (gap, way), (error, null) = self.coefficient.gaps(fit), self._test(fit)
         return gap - null.isf(self.level / 2) * (error if error > 0 else math.nan), way
 
-    def effects(self, fit: HasPosterior, groups: Groups | None) -> Array:
-        effects, (error, null) = self.coefficient.effects(fit, groups), self._test(fit)
+    def effects(self, fit: Any, ways: Array, groups: Groups | None) -> Array:
+        effects, (error, null) = (
+            self.coefficient.effects(fit, self.coefficient.gaps(fit)[1], groups),
+            self._test(fit),
+        )
         if self.jackknife:  # its square is about the sum of the squared effects
             fall = error - np.sqrt((error**2 - effects[0] ** 2).clip(min=0))
         else:

@@ -13,17 +13,19 @@ from sklearn.base import clone
 from memorable.datamodel.guides.centre import FormulaAtCentre
 from memorable.datamodel.guides.contract import Guide
 from memorable.datamodel.guides.opinions import FormulaOfEachModel
+from memorable.datamodel.guides.surrogate import SurrogateKernels
 from memorable.datamodel.learner import Learner, Task
 from memorable.datamodel.running.engines import Engine, JoblibEngine, StackedEngine
 from memorable.devices import CPU, resolve_device
-from memorable.estimators.foreign.cloned import CloneTrainer, Table
+from memorable.estimators.foreign.cloned import CloneFit, CloneTrainer, Table
 from memorable.estimators.foreign.readout import Readout
 from memorable.estimators.foreign.trees import TreeTrainer
-from memorable.estimators.foreign.wrapped import TREES, read_rows
+from memorable.estimators.foreign.wrapped import TREES, has_several_labels, read_rows
 from memorable.estimators.unwrap import Parts, Subject, adopted, unwrap
 from memorable.fit import HasPosterior, NotStackableError, StackPlan
 from memorable.fit.effects import HasOpinions
 from memorable.rows import join_rows
+from memorable.samples import Samples
 
 
 def assemble(
@@ -35,11 +37,16 @@ def assemble(
     if freeze and parts.can_freeze:
         return _frozen(task, unwrap(parts, sure=True))
     readable, kind = freeze and not parts.samplers, parts.reading[0]
-    learner = _cloned(task, template, TreeTrainer if readable and kind is TREES else CloneTrainer)
-    if isinstance(learner.plan.fit, HasOpinions):
-        return learner, FormulaOfEachModel()
-    if not (readable and parts.has(HasPosterior)):
-        return learner, None
+    several = has_several_labels(task.fitted, problem.y)
+    trees = readable and kind is TREES and not several
+    learner = _cloned(task, template, TreeTrainer if trees else CloneTrainer)
+    general = (
+        None
+        if isinstance(problem.X, Samples)
+        else SurrogateKernels(FormulaOfEachModel() if trees else None)
+    )
+    if several or not (readable and parts.has(HasPosterior)):
+        return learner, general
     # The subsets correct a rough guide, so what makes it rough needs no warning.
     subject = (
         unwrap(parts, sure=True)
@@ -47,6 +54,8 @@ def assemble(
         else adopted(parts, problem.X, problem.y, sure=True)[0]
     )
     fit, bare = subject.fit, parts.model is task.fitted
+    if not isinstance(fit, HasPosterior):  # its rows have shown that the formula does not hold
+        return learner, general
     if (
         bare
         and kind is not None
@@ -67,16 +76,22 @@ def _frozen(task: Task, subject: Subject) -> tuple[Learner, Guide | None]:
         subject.rows(X) if at is None or subject.steps else fit.rows[at] for (X, _), at in placed
     ]
     learner = Learner(task, fit, blocks, subject.as_estimator)
-    if isinstance(fit, HasOpinions):
-        return learner, FormulaOfEachModel()
-    return learner, FormulaAtCentre(learner.plan) if isinstance(fit, HasPosterior) else None
+    formula = FormulaOfEachModel() if isinstance(fit, HasOpinions) else None
+    if isinstance(fit, CloneFit):
+        return learner, SurrogateKernels(formula)
+    return learner, formula or FormulaAtCentre(learner.plan)
 
 
 def _cloned(task: Task, template: Any, kind: type[CloneTrainer]) -> Learner:
     """The whole estimator, fitted anew on each subset."""
     fitted, problem, tables = task.fitted, task.problem, [X for X, _ in task.queries.blocks]
     data, likelihood = read_rows(fitted, problem.X, problem.y, problem.sample_weight)
-    told = type(fitted).__name__, Readout.of(fitted, tables), problem.params, problem.y
+    told = (
+        type(fitted).__name__,
+        Readout.of(fitted, tables, multi_label=has_several_labels(fitted, problem.y)),
+        problem.params,
+        problem.y,
+    )
     trainer = kind(data, likelihood, "cpu", clone(template), *told, untrained=True)
     fit = trainer.fit_of(fitted, data.weight, np.arange(len(data.weight)))
     return Learner(replace(task, device=CPU), fit, list(map(Table, tables)), attrgetter("model"))

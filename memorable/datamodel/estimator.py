@@ -48,9 +48,8 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         ``"difference"`` is the mean output with a candidate minus the mean without: unbiased and
         noisy, and its memory does not grow with ``n_subsets``. ``"regression"`` is a ridge
         regression of outputs on masks. ``"guided"`` centres that regression on a guide, the
-        effects that a formula gives, and needs far fewer subsets. The guide of a network or a tree
-        ensemble is the mean over its retrained models. ``"auto"`` is guided for this package's
-        estimators and those that ``from_fitted`` takes, and regression for others.
+        first guess of a formula or of kernel smoothers, and needs far fewer subsets. ``"auto"`` is
+        guided wherever a guide can be had.
     paired : bool or "auto", default="auto"
         Draw each subset with its complement, on the same seeds. That cancels pairwise
         interactions but halves the equations. ``"auto"`` pairs this package's estimators when they
@@ -61,7 +60,7 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         Extra subsets, held out from the estimate, that give ``lds_``, ``additivity_``,
         ``prior_lds_``, ``noise_variance_`` and ``omega_``. Each costs one fit for this package's
         convex models, and ``max(2, n_repeats)`` otherwise. With 0 those attributes are NaN.
-        ``"auto"`` is 32; for networks and trees it is half of ``n_subsets``, from 4 to 32.
+        ``"auto"`` is half of ``n_subsets``, from 4 to 32; for convex or unguided models it is 32.
     n_prior_fits : int or "auto", default="auto"
         The most retrained models whose effects are averaged into the guide, rounded up to even
         if they are paired. ``"auto"`` takes 32, 64 or 128: it stops when twice as many would
@@ -72,7 +71,7 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
     freeze : bool, default=True
         For this package's estimators, hold all that was tuned on the full data fixed, including
         the transformers of a Pipeline that ends in one. With ``False``, and for any other
-        estimator, each subset gets the model that a fresh clone would fit. ``False`` has no guide.
+        estimator, each subset gets the model that a fresh clone would fit. ``False`` drops formulas.
     engine : {"auto", "stacked", "joblib"}, default="auto"
         ``"stacked"`` trains many models as one tensor program on ``device``; what cannot be
         stacked falls back to joblib with a warning. ``"auto"`` stacks this package's estimators,
@@ -120,6 +119,8 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         The variance of an output between runs on one subset, averaged over queries.
     omega_ : float
         The sum of a query's squared weights, other than its own, averaged over queries.
+    fidelity_ : float
+        The same as ``lds_``.
     lds_, prior_lds_ : float
         The rank correlation between predicted and retrained outputs on the held-out subsets,
         averaged over queries: of the weights, and (when guided) of the guide alone.
@@ -212,6 +213,12 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
     residuals_ = delegation.attribute("residuals_", of_last_step=True)
     leverage_ = delegation.attribute("leverage_", of_last_step=True)
     lambda_ = delegation.attribute("lambda_", of_last_step=True)
+
+    @property
+    def fidelity_(self) -> float:
+        """``lds_``, under the name that every result has for it."""
+        check_is_fitted(self)
+        return float(self.lds_)
 
     predict = delegation.method("predict")
     predict_proba = delegation.method("predict_proba")

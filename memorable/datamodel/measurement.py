@@ -9,6 +9,7 @@ import numpy as np
 
 from memorable.datamodel.arguments import Problem
 from memorable.datamodel.assembly import assemble, choose_engine
+from memorable.datamodel.guides.contract import AveragedGuide
 from memorable.datamodel.learner import Task
 from memorable.datamodel.report import check_attributes, weight_attributes
 from memorable.datamodel.running.progress import (
@@ -30,6 +31,7 @@ from memorable.datamodel.subsets import Use, seeds
 from memorable.datamodel.weights.tally import Columns
 from memorable.devices import resolve_device
 from memorable.estimators.base import scoring_on_demand
+from memorable.estimators.foreign.wrapped import has_several_labels
 from memorable.estimators.refit import as_trained, refit
 from memorable.fit.effects import HasOpinions
 
@@ -38,6 +40,8 @@ def measure(
     datamodel: Any, problem: Problem, settings: Settings, done: Progress | None, earlier: Any
 ) -> dict[str, Any]:
     """Retrain and estimate. A warm start brings its progress, and its model of all rows."""
+    if datamodel.output == "auto" and has_several_labels(datamodel.estimator, problem.y):
+        settings = replace(settings, output="latent")
     device, width = resolve_device(datamodel.device), check_problem(datamodel, problem, settings)
     key = run_key(datamodel, problem, settings)
     given = datamodel.estimator, problem.params
@@ -68,7 +72,9 @@ def measure(
     learner, guide = assemble(
         task, template, freeze=datamodel.freeze, joblib=datamodel.engine == "joblib"
     )
-    if isinstance(learner.plan.fit, HasOpinions):
+    if isinstance(learner.plan.fit, HasOpinions) or (
+        isinstance(guide, AveragedGuide) and settings.weight_estimator == "guided"
+    ):
         settings = settings.with_few_held_out()
     if settings.weight_estimator != "guided":
         guide = None

@@ -8,11 +8,11 @@ import numpy as np
 
 from memorable.datamodel.budget import UnbiasedForecast
 from memorable.datamodel.running.progress import Progress
-from memorable.datamodel.weights.holdout import mean_rank_correlation
 from memorable.datamodel.weights.tally import Estimate, Tally
 from memorable.devices import Array
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.memory import chunks
+from memorable.ranking import mean_rank_correlation
 
 # A warning is due when the weights explain less than this share of what could be explained.
 _POOR_ADDITIVITY = 0.5

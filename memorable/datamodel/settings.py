@@ -17,11 +17,12 @@ from memorable.datamodel.storage.fingerprint import fingerprint, learned, types_
 from memorable.datamodel.subsets import BLOCK
 from memorable.estimators.base import MemorableModel
 from memorable.estimators.foreign.losses import loss_of
+from memorable.estimators.foreign.wrapped import has_several_labels
 from memorable.estimators.pipelines import last_step
 from memorable.estimators.refit import check_retrainable
 from memorable.estimators.staged import input_form
 from memorable.estimators.unwrap import Parts
-from memorable.fit import HasEffects, HasPosterior
+from memorable.fit import HasPosterior
 from memorable.fit.outputs import resolve_output
 from memorable.likelihoods import Gaussian
 from memorable.memory import require_memory
@@ -32,9 +33,8 @@ from memorable.validation import check_flag, check_number, check_option
 _HELD_OUT, _FEWEST_HELD_OUT = 32, 4
 
 NO_GUIDE = (
-    "weight_estimator='guided' needs freeze=True, and one of this package's estimators or one that "
-    "from_fitted takes, with no sampler before it. A scorer must ask only for predictions at the "
-    "queries. Use 'regression'."
+    "weight_estimator='guided' needs a scorer that asks only for predictions at the queries, and "
+    "for a dict or dataset a network with freeze=True. Use 'regression'."
 )
 
 
@@ -72,7 +72,7 @@ class Settings:
         n_arrays = (
             2
             if self.weight_estimator == "regression"
-            else 3 + 3 * (self.averaged and self.weight_estimator == "guided")
+            else 3 + (self.averaged and self.weight_estimator == "guided")
         )
         values = n_arrays * n_asked * n_candidates + (n_columns + n_candidates) * (
             8 * min(BLOCK, self.n_draws) + 8 * self.n_held_pairs + 4 * self.n_repeats
@@ -113,11 +113,7 @@ def check_settings(datamodel: Any, parts: Parts) -> Settings:
         raise ValueError(f"checkpoint must be a folder or None; got {datamodel.checkpoint!r}.")
 
     frozen = bool(datamodel.freeze) and parts.can_freeze
-    guidable = bool(datamodel.freeze) and parts.has(HasEffects) and not parts.samplers
-    if method == "auto":
-        method = "guided" if guidable else "regression"
-    if method == "guided" and not guidable:
-        raise ValueError(NO_GUIDE)
+    method = "guided" if method == "auto" else method
     usual = half and frozen and method == "guided"
     paired = usual if datamodel.paired == "auto" else bool(datamodel.paired)
     if paired and not half:
@@ -132,7 +128,8 @@ def check_settings(datamodel: Any, parts: Parts) -> Settings:
         n_draws=int(datamodel.n_subsets + 1) // 2 if paired else int(datamodel.n_subsets),
         n_validation=counts["n_validation"],
         n_prior_fits=counts["n_prior_fits"],
-        averaged=hasattr(parts.model, "module") or not parts.has(HasPosterior),
+        averaged=hasattr(parts.model, "module")
+        or not (datamodel.freeze and parts.has(HasPosterior)),
         scorer=_check_scoring(datamodel),
     )
 
@@ -151,17 +148,13 @@ def _check_estimator(model: Any) -> None:
     check_retrainable(model)
     if get_tags(model).input_tags.pairwise:
         raise ValueError("estimator takes a precomputed kernel, whose rows cannot be removed.")
-    scores = hasattr(model, "predict_proba") or hasattr(model, "decision_function")
-    if is_classifier(model) and not scores:
-        raise ValueError("A classifier needs predict_proba or decision_function for a margin.")
 
 
 def check_problem(datamodel: Any, problem: Problem, settings: Settings) -> int:
     """Check the data against the estimator, and count the outputs of one query."""
     classifies, y = is_classifier(datamodel.estimator), np.asarray(problem.y)
     width = y[:1].size
-    if classifies and width > 1:
-        raise ValueError(f"y should be a 1d array of class labels; got shape {y.shape}.")
+    classifies &= not has_several_labels(datamodel.estimator, y)
     if settings.scorer is not None and problem.X_query is not None and problem.y_query is None:
         raise ValueError("scoring needs y_query, the true labels or targets of X_query.")
     problem.check_query_targets(settings.output if settings.scorer is None else "loss", classifies)

@@ -1,17 +1,27 @@
 """``from_fitted``."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 from sklearn.exceptions import NotFittedError
 
+from memorable.estimators.foreign.cloned import CloneFit
 from memorable.estimators.pipelines import ending_in
 from memorable.estimators.unwrap import Parts, unwrap
-from memorable.fit import HasEffects
+from memorable.families.net.randomness import draw_seed
+from memorable.validation import check_number
 
 
 def from_fitted(
-    estimator: Any, X: Any, y: Any, sample_weight: Any = None, *, params: Any = None
+    estimator: Any,
+    X: Any,
+    y: Any,
+    sample_weight: Any = None,
+    *,
+    params: Any = None,
+    n_subsets: int = 16,
+    random_state: Any = None,
 ) -> Any:
     """Ask about the training rows of a model that another library fitted.
 
@@ -21,35 +31,37 @@ def from_fitted(
     Parameters
     ----------
     estimator : fitted estimator, Pipeline or search
-        It must end in one of these:
-
-        - ``LinearRegression``, ``Ridge``, ``RidgeClassifier``, ``LogisticRegression``, their
-          ``CV`` forms, ``PoissonRegressor``, ``GammaRegressor`` or ``TweedieRegressor``, with an
-          L2 penalty or none;
-        - a skorch classifier or regressor;
-        - a random forest, extra trees, ``GradientBoosting*``, ``HistGradientBoosting*``, or an
-          estimator of LightGBM or XGBoost. These give ``influence``, with their splits held fixed,
-          but no leverage and no leave-one-out predictions.
+        Any classifier or regressor. Linear models, GLMs, skorch nets, forests and boosted trees
+        have a formula for their rows' effects. Any other model is refitted on halves of its rows.
     X, y : array-like
         The rows that it was fitted on, and their labels or targets. Other rows are refused.
     sample_weight : array-like of shape (n_rows,), default=None
         The weights that it was fitted with, without any ``class_weight``.
     params : dict, default=None
         The other arguments that its ``fit`` was given, as in scikit-learn's cross-validation.
+    n_subsets : int, default=16
+        The refits of a model with no formula, rounded up to even. The result keeps them, so new
+        queries need no training. Half as many more check it, and one repeats the whole fit.
+    random_state : int, RandomState or None, default=None
+        Decides the rows and the seeds of those refits.
 
     Returns
     -------
     model : estimator or Pipeline
-        One of this package's estimators, fitted. For a Pipeline, a copy of it that ends in one.
+        One of this package's estimators, fitted. For a Pipeline, a copy of it that ends in one. Its
+        ``method_`` is ``"formula"`` or ``"retraining"``. Its ``fidelity_`` is the rank correlation
+        of predicted with real outputs on other refits, and NaN where nothing was retrained.
 
     Warns
     -----
     ConvergenceWarning
         If the model stopped far short of its optimum.
+    UnreliableScoresWarning
+        If some refits failed, or the effects predict refits no better than chance.
 
     See Also
     --------
-    LocalDatamodel : Measures the rows of any estimator, by retraining.
+    LocalDatamodel : Measures the rows by more refits, and with error bars.
 
     Examples
     --------
@@ -66,8 +78,13 @@ def from_fitted(
     True
     """
     parts = Parts.of(estimator, sample_weight, params)
-    parts.require(HasEffects)
+    check_number("n_subsets", n_subsets, at_least=4, integer=True)
+    seed = draw_seed(random_state)
     if not parts.fitted:
         raise NotFittedError("from_fitted needs a fitted estimator. Call fit on it first.")
     model = unwrap(parts, X, y).model
+    if not parts.ours and isinstance(fit := model._fit, CloneFit) and fit.retrains:
+        trainer = replace(fit.trainer, n_subsets=int(n_subsets), seed=seed)
+        model._fit = fit = replace(fit, trainer=trainer)
+        fit.warn_if_doubtful()
     return ending_in(estimator, copy.deepcopy(model) if parts.ours else model)

@@ -17,6 +17,7 @@ from memorable.devices import Array
 from memorable.estimators.base import MemorableModel, scoring_on_demand
 from memorable.estimators.foreign import kinds
 from memorable.estimators.foreign.adoption import Kind, describe
+from memorable.estimators.foreign.cloned import CloneFit
 from memorable.estimators.foreign.wrapped import WrappedModel
 from memorable.estimators.pipelines import (
     is_fitted,
@@ -28,7 +29,7 @@ from memorable.estimators.pipelines import (
 )
 from memorable.estimators.refit import Params, read_params, refit
 from memorable.estimators.same_rows import same_rows, same_samples
-from memorable.fit import Fit, HasPosterior, HasScores
+from memorable.fit import Fit, HasPosterior
 from memorable.fit.diagnostics import as_table
 from memorable.fit.fit import refusal
 from memorable.fit.groups import Groups
@@ -101,6 +102,12 @@ class Subject:
 
     def one_query(self, query: Any) -> Any:
         """A single query, given with or without its row axis, as the model takes it."""
+        if count_rows(rows := self.queries(query)) != 1:
+            raise ValueError(f"query must be one row; got shape {np.shape(query)}.")
+        return rows
+
+    def queries(self, query: Any) -> Any:
+        """Some queries, or a single one without its row axis, as the model takes them."""
         first = self.steps[0] if self.steps else self.model
         if is_dataset(query):
             query = as_rows(query)
@@ -118,8 +125,8 @@ class Subject:
             flat = shape == (getattr(first, "n_features_in_", None),)
             if flat or (not self.steps and shape == _shape_of_a_row(self.given_rows)):
                 query = [query] if isinstance(query, list) else np.asarray(query)[None]
-        if count_rows(query) != 1:
-            raise ValueError(f"query must be one row; got shape {np.shape(query)}.")
+            elif len(shape) == 1 and np.asarray(query).dtype.kind in "biuf":
+                raise ValueError(f"query must be one row, or a table of rows; got shape {shape}.")
         return self.transform(query)
 
     def _check_same_rows(self, X: Any, y: Any, *, resampled: bool) -> None:
@@ -217,9 +224,7 @@ class Parts:
         """Whether its fit will have this ability."""
         if self.ours and not isinstance(self.model, WrappedModel):
             return issubclass(HasPosterior, ability)
-        return issubclass(
-            HasScores if self.reading[0] is None else self.reading[0].ability, ability
-        )
+        return issubclass(CloneFit if self.reading[0] is None else self.reading[0].ability, ability)
 
     def require(self, ability: type[Fit]) -> None:
         """Refuse a model that will not, before anything is fitted."""

@@ -32,6 +32,18 @@ class WhatIf(ABC):
     def _check_queries(self, X: Any) -> Rows:
         """Rows as the fit takes them."""
 
+    @property
+    def method_(self) -> str:
+        """Where the effects come from: ``"formula"`` or ``"retraining"``."""
+        check_is_fitted(self)
+        return str(require(self._fit, HasEffects).origin()["method"])
+
+    @property
+    def fidelity_(self) -> float:
+        """The :term:`LDS` of the effects on refits that took no part in them; NaN for a formula."""
+        check_is_fitted(self)
+        return float(require(self._fit, HasEffects).origin()["fidelity"])
+
     def _with_query_targets(self, X: Any, y: Any) -> tuple[Any, Any]:
         """A classifier explains its own prediction, whatever labels the queries carry."""
         check_is_fitted(self)
@@ -69,6 +81,8 @@ class WhatIf(ABC):
         check_flag("refine", refine)
         if groups is None:
             return removal.loo_predict(require(self._fit, HasPosterior), method, refine=refine)
+        if not refine:  # sums of effects cannot say what a model makes of rows that it never saw
+            require(self._fit, HasPosterior, "Or pass refine=True, to refit without each group.")
         found = leave_out(self._fit, self._groups(groups), refine=refine, method=method)
         return found.loo_predict(method)
 

@@ -150,7 +150,9 @@ class HasScores(Fit):
 class HasEffects(Fit):
     """It says what each training row does to any query."""
 
-    wanted = "each row's influence", "the models that from_fitted takes"
+    wanted = "each row's influence", "any classifier or regressor"
+    #: Whether its effects come from refits, and not from a formula.
+    retrains: ClassVar[bool] = False
 
     @abstractmethod
     def effects(self, X: Rows, along: Tensor | None = None) -> Tensor:
@@ -170,6 +172,10 @@ class HasEffects(Fit):
         """Whether each direction of a latent costs so much that only a margin's is followed."""
         return False
 
+    def origin(self) -> dict[str, Any]:
+        """How its effects were obtained, and their LDS on other refits if that was measured."""
+        return {"method": "formula", "fidelity": np.nan}
+
     def warn_if_doubtful(self) -> None:
         """Say which of the effects mean nothing."""
 
@@ -185,17 +191,17 @@ class HasFeatures(Fit):
 Able = TypeVar("Able", bound=Fit)
 
 
-def require(fit: Fit, ability: type[Able]) -> Able:
+def require(fit: Fit, ability: type[Able], remedy: str = "") -> Able:
     """The fit itself, if it has this ability."""
     if not isinstance(fit, ability):
-        raise refusal(fit.description, ability)
+        raise refusal(fit.description, ability, remedy)
     return fit
 
 
-def refusal(description: str, ability: type[Fit]) -> ValueError:
+def refusal(description: str, ability: type[Fit], remedy: str = "") -> ValueError:
     """The error for a model that lacks an ability."""
     what, models = ability.wanted
     return ValueError(
         f"This needs a formula for {what}, and {description} has none. There is one for {models}. "
-        "LocalDatamodel measures the rows of any estimator, by retraining."
+        f"LocalDatamodel measures the rows of any estimator, by retraining. {remedy}".strip()
     )

@@ -13,8 +13,9 @@ from memorable.devices import CPU, Array, move, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.fit.baseline import baseline
 from memorable.fit.change import Change, moves_penalty, untrusted
-from memorable.fit.fit import Fit
+from memorable.fit.fit import Fit, HasEffects, require
 from memorable.fit.groups import Groups
+from memorable.fit.removal import adds_up
 from memorable.fit.with_posterior import RELIABLE_STEP, HasPosterior
 from memorable.memory import chunks
 from memorable.rows import Rows
@@ -40,12 +41,8 @@ def leave_out(
     if present.sum() < 2:
         raise ValueError("groups must hold two groups or more whose rows have weight.")
     if not isinstance(fit, HasPosterior):
-        if not refine:
-            raise ValueError(
-                "This model has no formula for leaving out a whole group. Pass refine=True to "
-                "refit it once for each group, or use LocalDatamodel.fit(groups=...)."
-            )
-        return GroupRemoval(fit, groups, present)
+        few = adds_up(require(fit, HasEffects), groups.totals(fit.weight))
+        return GroupRemoval(fit, groups, present if refine else ~few)
     removal, sole = GroupSteps.of(fit, groups), _sole_holders(fit, groups)
     undefined = groups.totals(to_numpy(removal.shift.isnan().any(1))) > 0
     sole &= ~undefined & (not fit.quadratic)
@@ -77,7 +74,7 @@ def leave_out(
 
 @dataclass(frozen=True)
 class GroupRemoval:
-    """What leaving out each group does, by real refits."""
+    """What leaving out each group does: a real refit, or else the sum of its rows' effects."""
 
     fit: Fit
     groups: Groups
@@ -119,7 +116,19 @@ class GroupRemoval:
         return self.whole.predict(self.fit.rows, method)
 
     def _unrefitted_effects(self, X: Rows, latent: Tensor, run: slice) -> Tensor:
-        return latent.new_zeros(len(latent), run.stop - run.start, latent.shape[1])
+        effects, rows = (
+            latent.new_zeros(len(latent), run.stop - run.start, latent.shape[1]),
+            self.groups.rows(run),
+        )
+        if (~self.refitted[run] & (self.groups.totals(self.fit.weight)[run] > 0)).any():
+            fit = require(self.fit, HasEffects)
+            fit.warn_if_doubtful()
+            places = to_tensor(
+                np.arange(effects.shape[1]).repeat(self.groups.sizes[run]), CPU, None
+            )
+            for part in chunks(len(latent), fit.data.target.size // 4):
+                effects[part].index_add_(1, places, fit.effects(X[part])[:, rows])
+        return effects
 
     def _warn_if_noise(self, X: Rows, effects: Tensor, chosen: Array) -> None:
         """Measure these groups again under another seed, and say if the two hardly agree."""

@@ -3,14 +3,21 @@
 import warnings
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning, name_rows
 from memorable.fit.change import Change, require_defined, untrusted
-from memorable.fit.fit import Fit, require
+from memorable.fit.fit import Fit, HasEffects, require
 from memorable.fit.with_posterior import HasPosterior
+from memorable.memory import chunks
 from memorable.rows import Rows
+
+# Groups of over this share of the weight are refitted. There are at most ten, so that is cheap.
+_FEW = 0.1
+# A probability of 0 has a latent as if it were up to 0.001.
+_FLOORS = 0.01
 
 # Unreliable rows matter once they are this share of the rows, or of the leave-one-out deviance.
 _MATTERING_ROWS, _MATTERING_DEVIANCE = 0.01, 0.1
@@ -38,12 +45,35 @@ def predict_without(fit: Fit, X: Rows, rows: Array, method: str, *, refine: bool
         return fit.predict(X, method)
     if refine:
         return refit_without(fit, rows).predict(X, method)
-    fit = require(fit, HasPosterior)
+    if not isinstance(fit, HasPosterior):
+        return _by_sum(require(fit, HasEffects), X, rows, method)
     fit.data.check_unchanged()
     change = Change.without(fit, rows)
     fall, variance = change.at(X)
     _check_step(change, X, fall, method, "for query {}")
     return fit.respond(fit.latent(X) - fall, variance, method)
+
+
+def _by_sum(fit: HasEffects, X: Rows, rows: Array, method: str) -> Array:
+    """From the rows' effects; or by a refit, if they are many or no latent gives ``method``."""
+    latent, classes, own = fit.latent(X), fit.data.classes, fit.predict(X, method)
+    implied = fit.likelihood.respond(latent, method, classes)
+    same = np.shape(own) == implied.shape and (
+        np.allclose(own, implied, atol=_FLOORS)
+        if implied.dtype.kind == "f"
+        else (own == implied).all()
+    )
+    if not same or not adds_up(fit, fit.weight[rows].sum()):
+        return refit_without(fit, rows).predict(X, method)
+    fit.warn_if_doubtful()
+    parts = chunks(len(latent), fit.data.target.size // 4)
+    fall = torch.cat([fit.effects(X[part])[:, rows].sum(1) for part in parts])
+    return fit.likelihood.respond(latent - fall, method, classes)
+
+
+def adds_up(fit: HasEffects, weight: Array | float) -> Array:
+    """Whether rows of this total weight are few enough for the sum of their effects to serve."""
+    return np.asarray(weight <= _FEW * fit.weight.sum())
 
 
 def refit_without(fit: Fit, rows: Array) -> Fit:

@@ -92,6 +92,8 @@ class ExplanationDisplay(Display):
         if query_image is not None and images is None:
             raise ValueError("query_image needs images, the training rows to show beside it.")
         table = explain_prediction(estimator, X, y, query=query, **options)
+        if "query" in table:
+            raise ValueError("query must be one row, since a picture explains one prediction.")
         if images is not None:
             n_rows = None if X is None else count_rows(X)
             if n_rows is None and Parts.of(estimator).ours:  # other models keep no rows

@@ -43,6 +43,10 @@ class AveragedGuide(Guide):
     ) -> Effects:
         """One model's effects ``(D, n_asked, N)``, and if ``own`` each candidate's on itself."""
 
+    def latents(self, learner: Learner, models: list[Fit], n_asked: int) -> Array | None:
+        """Any latents ``(models, rows, C)`` that ``estimate`` needs, of the first few models."""
+        return None
+
     def estimate(
         self, learner: Learner, record: Record, averaged: MeanEffects | None
     ) -> tuple[Estimate, Array | None]:

@@ -16,11 +16,11 @@ from tqdm.auto import tqdm
 from memorable.codec import stored
 from memorable.datamodel.guides.contract import AveragedGuide
 from memorable.datamodel.learner import Learner
-from memorable.datamodel.running.engines import Engine
+from memorable.datamodel.running.engines import Engine, all_outputs
 from memorable.datamodel.storage.checkpoint import Snapshots
 from memorable.datamodel.subsets import Sampler
 from memorable.datamodel.weights.calibration import best_damping
-from memorable.datamodel.weights.mean_effects import MeanEffects, offsets
+from memorable.datamodel.weights.mean_effects import WATCHED, MeanEffects, offsets
 from memorable.datamodel.weights.tally import Columns
 from memorable.devices import Array
 from memorable.fit import Fit
@@ -48,7 +48,10 @@ class Fed:
     def arrays(self) -> dict[str, Array]:
         """What ``from_arrays`` takes, apart from ``n_draws``."""
         damping = -1 if self.damping is None else self.damping
-        return {"damping": np.array(damping), **vars(self.effects)}
+        return {
+            "damping": np.array(damping),
+            **{k: x for k, x in vars(self.effects).items() if x is not None},
+        }
 
     @classmethod
     def from_arrays(cls, n_draws: int, arrays: dict[str, Array]) -> "Fed":
@@ -75,6 +78,8 @@ class Summer:
     columns: Columns
     sampler: Sampler
     dampings: tuple[int, ...]
+    #: Whether the guide may see these models' latents.
+    watched: bool
 
     def __call__(self, learner: Learner, fits: list[Fit | None], cause: str | None) -> Reading:
         size, n_repeats = self.sampler.size, self.sampler.n_repeats
@@ -82,9 +87,7 @@ class Summer:
         for number in range(len(good)):
             models = fits[number * size * n_repeats : (number + 1) * size * n_repeats]
             trained = [fit for fit in models if fit is not None]
-            if len(trained) < len(models):
-                continue
-            outputs = np.array([learner.outputs_of(fit) for fit in trained])
+            outputs, cause = all_outputs(learner, models, cause)
             if np.isfinite(outputs).all():
                 outputs = outputs.reshape(size, n_repeats, -1).mean(1)
                 drawn = self._read(learner, trained[::n_repeats], outputs, number)
@@ -107,7 +110,9 @@ class Summer:
         fed = np.einsum("dkn,n->dk", total, x, dtype=np.float64)
         doubled = (2 * (x if len(fits) == 2 else masks[0])).astype(np.int8)
         each = np.array(number), doubled, outputs, fed, own
-        return MeanEffects(total, energy, squares, *(part[None] for part in each))
+        latents = self.guide.latents(learner, fits, self.columns.n_asked) if self.watched else None
+        found = MeanEffects(total, energy, squares, *(part[None] for part in each))
+        return found if latents is None else replace(found, latents=latents[None])
 
     def _sums(self, learner: Learner, fit: Fit, dampings: tuple[int, ...]) -> list[Array]:
         """One model's ``total``, ``energy``, ``squares`` and ``own``."""
@@ -122,7 +127,7 @@ class Summer:
             values = np.nan_to_num(found.own[:, extra], posinf=0, neginf=0)
             own[:, columns.n_asked :] = values.reshape(len(own), -1)
         energy = np.einsum("dkn,dkn->dk", total, total, dtype=np.float64)
-        return [total, energy, total[len(total) // 2] ** 2, own]
+        return [total, energy, total[len(total) // 2] ** 2 if len(total) else np.zeros(0), own]
 
 
 @dataclass
@@ -150,7 +155,7 @@ class Feeder:
             fed = Fed.from_arrays(*found)
         bar = tqdm(
             total=0,
-            desc="Retraining and linearising",
+            desc="Retraining for the guide",
             unit="fit",
             delay=2,
             **bar_options(self.verbose),
@@ -181,7 +186,7 @@ class Feeder:
         if fed.effects is None:
             return fed.n_draws >= ends[0]
         reliability = fed.effects.reliability(fed.effects.n_models)
-        return fed.n_draws in ends[1:] and bool(reliability[0] >= _RELIABLE)
+        return fed.n_draws in ends[1:] and bool((reliability[:1] >= _RELIABLE).all())
 
     def _choose_damping(self, fed: Fed) -> Fed:
         assert fed.effects is not None
@@ -194,7 +199,11 @@ class Feeder:
         step = self.engine.draws_per_job(stop - fed.n_draws, per_draw)
         jobs = (sampler.fits(at, min(at + step, stop)) for at in range(fed.n_draws, stop, step))
         reader = Summer(
-            self.guide, self.columns, sampler, OPINIONS if fed.damping is None else (fed.damping,)
+            self.guide,
+            self.columns,
+            sampler,
+            OPINIONS if fed.damping is None else (fed.damping,),
+            fed.n_draws * sampler.size < WATCHED,
         )
         with closing(self.engine.apply(reader, jobs)) as readings:
             for good, new, cause in readings:

@@ -35,7 +35,7 @@ def estimate_from_effects(
     fed_as = _positions(record, effects)
     if len(effects.draws) == 1:  # nothing else predicts that draw
         record, fed_as = record.restated(fed_as < 0), fed_as[fed_as < 0]
-    mean = np.divide(effects.total[0], len(effects.draws), dtype=np.float64)
+    mean = np.divide(effects.total[0], len(effects.draws), dtype=np.float32)
     own, reliability = effects.own[:, 0].mean(0), float(effects.reliability(count)[0])
 
     if record.n_equations > 0:
@@ -55,7 +55,8 @@ def estimate_from_effects(
     for part in chunks(n_asked, 8 * len(live)):
         estimate.weights[part] += scale * mean[part]
         errors = estimate.errors[part]
-        errors[:] = _spread_errors(errors, effects.squares[part], least[part], unknown, live)
+        squares = effects.squares[part] if len(effects.squares) else mean[part] ** 2
+        errors[:] = _spread_errors(errors, squares, least[part], unknown, live)
     estimate.weights[entries] += own_scale * own[entries[0]]
     doubt = 0 if record.n_equations > 0 else _OWN_ERROR * own[entries[0]]
     estimate.errors[entries] = np.hypot(own_errors, doubt)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from memorable.datamodel.weights.mean_effects import MeanEffects, offsets
+from memorable.datamodel.weights.mean_effects import MeanEffects
 from memorable.datamodel.weights.tally import Columns
 from memorable.devices import Array
 from memorable.fit.effects import USUAL
@@ -58,11 +58,10 @@ def typical_squares(effects: MeanEffects, y: Array, mask_variance: float) -> Arr
 
 def best_damping(effects: MeanEffects, columns: Columns, q: float, n_models: int) -> int:
     """The damping at which a mean over ``n_models`` should best predict fresh subsets."""
-    if len(effects.total) == 1 or len(effects.draws) == 1:
+    if len(effects.total) <= 1 or len(effects.draws) == 1:
         return USUAL
     paired, fed_as = effects.outputs.shape[1] == 2, np.arange(len(effects.draws))
-    x = effects.doubled / 2 if paired else offsets(effects.doubled[:, None] > 0, q)
-    y = (effects.outputs[:, 0] - effects.outputs[:, 1]) / 2 if paired else effects.outputs[:, 0]
+    x, y = effects.equations(q)
     y = (y - effects.predict_own(x, fed_as, columns.own)[USUAL])[:, : columns.n_asked]
     predicted = effects.predict(x, fed_as)
     if not paired:

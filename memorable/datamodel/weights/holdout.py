@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import rankdata
 
 from memorable.codec import stored
 from memorable.datamodel.weights.tally import Columns, Estimate
 from memorable.devices import Array
+from memorable.ranking import moved_columns
 
 
 def summarize(outputs: Array) -> Array:
@@ -21,23 +21,6 @@ def summarize(outputs: Array) -> Array:
     noise = outputs.var(2, ddof=1).mean(1)
     gap_noise = (outputs[:, 0] - outputs[:, 1]).var(1, ddof=1) / n_repeats
     return np.concatenate([means, noise[:, None], gap_noise[:, None]], axis=1)
-
-
-def _moved(retrained: Array) -> Array:
-    """The columns that differ between subsets by more than rounding, if there are enough."""
-    if len(retrained) < 3:
-        return np.zeros(retrained.shape[1], dtype=bool)
-    return np.asarray(np.ptp(retrained, axis=0) > 1e-12 * np.abs(retrained).max(0))
-
-
-def mean_rank_correlation(predicted: Array, retrained: Array) -> float:
-    """The LDS of ``(subsets, columns)``. Outputs that retraining never moves do not count."""
-    moved = _moved(retrained)
-    if not moved.any():
-        return np.nan
-    a, b = (rankdata(x[:, moved], axis=0) - (len(x) + 1) / 2 for x in (predicted, retrained))
-    size = np.sqrt((a**2).sum(0) * (b**2).sum(0))
-    return float(((a * b).sum(0) / np.where(size > 0, size, 1)).mean())
 
 
 @stored("datamodel.holdout")
@@ -78,7 +61,7 @@ class Holdout:
     def r_squared(self, predicted: Array) -> tuple[float, float]:
         """R² over all columns together, and the most that the noise between runs allows."""
         retrained = self.retrained
-        if not _moved(retrained).any():
+        if not moved_columns(retrained).any():
             return np.nan, np.nan
         total = retrained.var(0).mean()
         error = ((predicted - retrained) ** 2).mean()

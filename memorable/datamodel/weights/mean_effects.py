@@ -1,7 +1,7 @@
 """Running sums of the effects that retrained models give, and how far their mean can be trusted.
 
-Shapes: L draws of K models in all, and D dampings. A candidate's effect on its own output can
-dwarf the rest, so it is kept apart from them.
+Shapes: L draws of K models in all, and D opinions, which may be none. A candidate's effect on its
+own output can dwarf the rest, so it is kept apart from them.
 """
 
 from dataclasses import dataclass, replace
@@ -14,6 +14,8 @@ from memorable.memory import chunks
 
 # However noisy the effects, their mean is taken to hold this share of signal.
 _LEAST_RELIABILITY = 0.02
+#: The models whose latents a guide may see.
+WATCHED = 32
 
 
 def offsets(masks: Array, inclusion_prob: float) -> Array:
@@ -32,7 +34,7 @@ class MeanEffects:
     total: Array
     #: ``(D, n_asked)``: the same sum of the models' squared effects, over all candidates.
     energy: Array
-    #: ``(n_asked, N)``: the same for each candidate, at the middle damping.
+    #: ``(n_asked, N)``: the same for each candidate, at the middle damping. It may be empty.
     squares: Array
     #: ``(L,)``: the number of each draw in its stream.
     draws: Array
@@ -44,6 +46,8 @@ class MeanEffects:
     fed: Array
     #: ``(L, D, columns)``: each column's effect from its own candidate, or 0.
     own: Array
+    #: ``(first draws, subsets, rows, C)``: the latents that the guide asked to see, if any.
+    latents: Array | None = None
 
     @property
     def n_models(self) -> int:
@@ -62,13 +66,41 @@ class MeanEffects:
         for name in ("draws", "doubled", "outputs", "fed", "own"):
             parts = [getattr(each, name) for each in (earlier, self)]
             if name in ("fed", "own"):
-                parts = [part.repeat(count // part.shape[1], 1) for part in parts]
+                parts = [part.repeat(count // max(part.shape[1], 1), 1) for part in parts]
             joined[name] = np.concatenate(parts)
-        return MeanEffects(total, self.energy + earlier.energy, self.squares, **joined)
+        latents = earlier.latents
+        if latents is not None and self.latents is not None and len(latents) == len(earlier.draws):
+            first = joined["draws"] * self.outputs.shape[1] < WATCHED
+            latents = np.concatenate([latents, self.latents])[: first.sum()]
+        return MeanEffects(
+            total, self.energy + earlier.energy, self.squares, **joined, latents=latents
+        )
+
+    def equations(self, q: float) -> tuple[Array, Array]:
+        """The draws' offsets ``(L, N)`` and outputs ``(L, columns)``, which may hold a constant."""
+        if self.outputs.shape[1] == 2:
+            return self.doubled / 2, (self.outputs[:, 0] - self.outputs[:, 1]) / 2
+        return offsets(self.doubled[:, None] > 0, q), self.outputs[:, 0]
+
+    def mixed(self, factor: float, weights: Array, own: Array, q: float) -> "MeanEffects":
+        """These effects times ``factor``, plus ``weights`` that are the same for every draw.
+
+        ``weights`` are used up. The ``own`` effects stand in where there are none.
+        """
+        count, x = len(self.draws), self.equations(q)[0].astype(np.float32)
+        fed, noise = (x @ weights.T)[:, None].astype(np.float64), 0.0
+        weights *= count
+        if len(self.total):
+            weights += factor * self.total[0]
+            fed = fed + factor * self.fed
+            noise = factor**2 * (self.energy - count * self.mean_energy())
+        own = self.own if len(self.total) else np.tile(own, (count, 1, 1))
+        both = replace(self, total=weights[None], fed=fed, own=own, squares=self.squares[:0])
+        return replace(both, energy=count * both.mean_energy() + noise)
 
     def at(self, damping: int) -> "MeanEffects":
         """With only one of the dampings."""
-        if len(self.total) == 1:
+        if len(self.total) <= 1:
             return self
         one = [damping]
         sums = {"total": self.total[one], "energy": self.energy[one]}

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import torch
@@ -14,12 +14,14 @@ from torch import Tensor
 from memorable.codec import stored
 from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.estimators.base import scoring_on_demand
+from memorable.estimators.foreign.halves import Halves, check_fidelity
 from memorable.estimators.foreign.losses import loss_of
 from memorable.estimators.foreign.readout import Readout, ask
 from memorable.estimators.refit import Params, check_starts_afresh, refit
 from memorable.exceptions import UnreliableScoresWarning
-from memorable.fit import CRITERIA, HasPosterior, HasScores, Trainer
-from memorable.likelihoods import Likelihood
+from memorable.fit import CRITERIA, HasEffects, HasPosterior, HasScores, Trainer
+from memorable.fit.baseline import baseline
+from memorable.likelihoods import EachLabel, Likelihood
 from memorable.posterior.formulas import trace
 from memorable.rows import count_rows
 from memorable.validation import check_option
@@ -80,6 +82,9 @@ class CloneTrainer(Trainer):
     y: Any = None
     #: Whether ``template`` is known to hold no trained weights.
     untrained: bool = False
+    #: The refits behind a fit's effects, and what decides their rows and seeds.
+    n_subsets: int = 16
+    seed: int = 0
 
     stochastic = adopts = True
 
@@ -102,13 +107,42 @@ class CloneTrainer(Trainer):
 
 @stored("foreign.clone_fit")
 @dataclass(frozen=True, eq=False)
-class CloneFit(HasScores):
-    """Its only scores are those that its predictions for its own rows give."""
+class CloneFit(HasScores, HasEffects):
+    """Its scores come from its predictions for its own rows, and its effects from some refits."""
 
     trainer: CloneTrainer
     model: Any
     #: The positions of the rows that ``model.fit`` was given.
     given: Array
+
+    retrains: ClassVar[bool] = True
+
+    @cached_property
+    def halves(self) -> Halves:
+        """They are trained when an effect is first asked for."""
+        baseline(self)  # which warns if refits are not this model's training
+        return Halves.of(self, self.trainer.n_subsets, self.trainer.seed)
+
+    @cached_property
+    def fidelity(self) -> float:
+        """The LDS of its effects on other refits."""
+        trainer = self.trainer
+        return check_fidelity(self, self.halves, trainer.n_subsets, trainer.seed)
+
+    def effects(self, X: Any, along: Tensor | None = None) -> Tensor:
+        return to_tensor(
+            self.halves.effects(self, X, None if along is None else to_numpy(along)), CPU
+        )
+
+    def origin(self) -> dict[str, Any]:
+        return (
+            {"method": "retraining", "fidelity": self.fidelity}
+            if self.retrains
+            else super().origin()
+        )
+
+    def warn_if_doubtful(self) -> None:
+        self.origin()  # the check warns
 
     @property
     def description(self) -> str:
@@ -117,11 +151,13 @@ class CloneFit(HasScores):
     @cached_property
     def readout(self) -> Readout:
         """How the model's outputs are read as latents."""
-        return self.trainer.readout or Readout.of(self.model, [self.data.X.values])
+        return self.trainer.readout or Readout.of(
+            self.model, [self.data.X.values], multi_label=isinstance(self.likelihood, EachLabel)
+        )
 
     @property
     def judged_by(self) -> Likelihood:
-        return self.likelihood if self.likelihood.classifies else loss_of(self.trainer.template)
+        return loss_of(self.trainer.template) if self.likelihood.quadratic else self.likelihood
 
     def refit(self, weight: Array, seed: int | None = None) -> Self:
         return cast(Self, replace(self.trainer, readout=self.readout).train(weight, seed, self))

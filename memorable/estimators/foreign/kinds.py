@@ -70,9 +70,11 @@ def adopt(
         weight = None if weight is None else weight[kept]
         params = {key: cut(value, kept, n_rows) for key, value in params.items()}
     (kind, why), name = kind_of(fitted, params), type(fitted).__name__
+    if several := wrapped.has_several_labels(fitted, y):
+        kind = None
 
     def attempt(rows: Any) -> tuple[Adoption, str | None]:
-        _check_columns_and_classes(fitted, rows, y)
+        _check_columns_and_classes(fitted, rows, None if several else y)
         if kind is None:
             return wrapped.adopt(fitted, rows, y, weight, params, why), None
         adoption = kind.adopt(fitted, rows, y, weight, params)
@@ -83,7 +85,11 @@ def adopt(
     plain = transform(steps, X)
     (adoption, mismatch), crossed = attempt(plain), None
     doubtful = mismatch or not adoption.settled() or kind is None
-    if doubtful and (crossed := _cross_fitted(fitted, steps, X, y, plain)) is not None:
+    if (
+        doubtful
+        and not several
+        and (crossed := _cross_fitted(fitted, steps, X, y, plain)) is not None
+    ):
         adoption, mismatch = attempt(crossed)
     if mismatch is None:
         return adoption
@@ -125,7 +131,7 @@ def _check_columns_and_classes(fitted: Any, X: Any, y: Any) -> None:
     columns = list(getattr(X, "columns", ()))
     if names is not None and set(names) == set(columns) and list(names) != columns:
         raise ValueError(f"The columns of X must be in the order of fit: {list(names)}.")
-    if hasattr(fitted, "classes_") and np.ndim(fitted.classes_[0]) == 0:
+    if y is not None and hasattr(fitted, "classes_") and np.ndim(fitted.classes_[0]) == 0:
         classes = np.asarray(fitted.classes_)
         absent = np.setdiff1d(np.arange(len(classes)), encode_labels(y, classes))
         if len(absent):

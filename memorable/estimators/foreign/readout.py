@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import logit, softmax
 from sklearn.base import is_classifier
 
 from memorable.codec import stored
@@ -35,11 +35,16 @@ class Readout:
     log_floor: float = 0.0
 
     @classmethod
-    def of(cls, fitted: Any, tables: list[Any]) -> "Readout":
+    def of(cls, fitted: Any, tables: list[Any], *, multi_label: bool = False) -> "Readout":
         """Prefer logits, which keep their precision where probabilities round to 0 or 1."""
         if not is_classifier(fitted):
             return cls("predict")
+        offered = [x for x in ("decision_function", "predict_proba") if hasattr(fitted, x)]
+        if multi_label:
+            return LabelsReadout([*offered, "predict"][0], None, np.log(_HIGHEST_FLOOR))
         classes = np.asarray(fitted.classes_)
+        if not offered:
+            return cls("predict", classes, np.log(_HIGHEST_FLOOR))
         decision = cls("decision_function", classes)
         if not hasattr(fitted, "predict_proba"):
             shapes = [v for k, v in fitted.get_params().items() if k.endswith("function_shape")]
@@ -60,13 +65,36 @@ class Readout:
         """``(rows, C)``, with one column for two classes."""
         if self.classes is not None and not np.array_equal(model.classes_, self.classes):
             raise ValueError(f"The model learned only the classes {list(model.classes_)}.")
+        labels = self.method == "predict" and self.classes is not None
         with np.errstate(divide="ignore"):
-            parts = [ask(model, self.method, X).astype(np.float64) for X in tables]
+            parts = [ask(model, self.method, X) for X in tables]
             values = np.concatenate([part.reshape(len(part), -1) for part in parts])
-            if self.method == "predict_proba":
+            values = (values == self.classes if labels else values).astype(np.float64)
+            if labels or self.method == "predict_proba":
                 values = np.log(values)
-        if self.method.endswith("proba"):
+        if labels or self.method.endswith("proba"):
             values[np.isneginf(values)] = self.log_floor
             if values.shape[1] == 2:
-                return values[:, 1:] - values[:, :1]
-        return values
+                return np.diff(values)
+        return np.asarray(values)
+
+
+@stored("foreign.labels_readout")
+@dataclass(frozen=True)
+class LabelsReadout(Readout):
+    """A logit for each label of a multi-label classifier."""
+
+    def __call__(self, model: Any, tables: list[Any]) -> Array:
+        values = np.concatenate([self._by_label(model, X) for X in tables], dtype=np.float64)
+        if self.method == "decision_function":
+            return values
+        floor = np.exp(self.log_floor)
+        return np.asarray(logit(values.clip(floor, 1 - floor)))
+
+    @undisturbed()
+    def _by_label(self, model: Any, X: Any) -> Array:
+        found = getattr(model, self.method)(own_copy(X))
+        if not isinstance(found, list):
+            return np.asarray(found)
+        # A table for each label, which has one column if a subset holds only 0 or only 1.
+        return np.stack([p @ seen for p, seen in zip(found, model.classes_, strict=True)], 1)

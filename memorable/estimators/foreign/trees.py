@@ -12,7 +12,6 @@ from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.estimators.foreign.cloned import CloneFit, CloneTrainer
 from memorable.estimators.pipelines import take_apart, transform
 from memorable.families.trees import Ensemble, Rowset, read_ensemble
-from memorable.fit import HasEffects
 from memorable.fit.effects import Effects, HasOpinions, own_change
 from memorable.fit.outputs import QueryOutput
 from memorable.rows import count_rows
@@ -32,8 +31,10 @@ class TreeTrainer(CloneTrainer):
 
 @stored("foreign.tree_fit")
 @dataclass(frozen=True, eq=False)
-class TreeFit(CloneFit, HasEffects, HasOpinions):
+class TreeFit(CloneFit, HasOpinions):
     """Rows that it was given are taken out, and the trainer's other rows are put in."""
+
+    retrains = False
 
     @property
     def ensemble(self) -> Ensemble:
@@ -67,6 +68,10 @@ class TreeFit(CloneFit, HasEffects, HasOpinions):
             found.append(self.ensemble.effects(transform(steps, part), directions))
             done += count_rows(part)
         return to_tensor(found[0] if len(found) == 1 else np.concatenate(found), CPU)
+
+    def total_effects(self, X: Any, along: Tensor) -> Array:
+        rows = transform(take_apart(self.model)[0], X.values)
+        return self.ensemble.total_effects(rows, to_numpy(along))
 
     def opinions(
         self, X: Any, measure: QueryOutput, candidates: Array, wanted: tuple[int, ...], *, own: bool

@@ -20,9 +20,9 @@ from memorable.estimators.pipelines import fitted_copy
 from memorable.estimators.refit import Params, as_trained
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.families import trees
-from memorable.fit import Data, HasEffects, Trainer
+from memorable.fit import Data, Trainer
 from memorable.fit.baseline import Match, baseline, match_of
-from memorable.likelihoods import Gaussian, Likelihood, categorical
+from memorable.likelihoods import EachLabel, Gaussian, Likelihood, categorical
 from memorable.rows import count_rows, like_training, row_index
 from memorable.validation import (
     check_no_missing_targets,
@@ -44,9 +44,10 @@ def _offered(name: str) -> Any:
 
 
 class WrappedModel(MemorableModel):
-    """What ``from_fitted`` makes of a tree ensemble. Pickles name it: never move it.
+    """What ``from_fitted`` makes of trees, or of a model with no formula.
 
-    ``estimator_`` is a copy of the fitted ensemble, and makes the predictions.
+    ``estimator_`` is a copy of that model, and makes the predictions. Pickles name this class:
+    never move it.
     """
 
     _fit: CloneFit
@@ -88,6 +89,11 @@ class WrappedModel(MemorableModel):
         return adopt_tags(super().__sklearn_tags__(), self.estimator)
 
 
+def has_several_labels(model: Any, y: Any) -> bool:
+    """Whether this is multi-label classification."""
+    return is_classifier(model) and np.shape(y)[1:] not in ((), (1,))
+
+
 def read_rows(model: Any, X: Any, y: Any, weight: Any) -> tuple[Data, Likelihood]:
     """The data as it is, with the likelihood under which the model's outputs are read."""
     X, y = indexable(X, y)
@@ -97,8 +103,10 @@ def read_rows(model: Any, X: Any, y: Any, weight: Any) -> tuple[Data, Likelihood
         return Data(
             rows, Gaussian().encode(check_targets(y)), weight, index=row_index(X)
         ), Gaussian()
-    if np.size(y) != len(weight):
-        raise ValueError(f"y should be a 1d array of class labels; got shape {np.shape(y)}.")
+    if has_several_labels(model, y):
+        return Data(
+            rows, EachLabel().encode(check_targets(y)), weight, index=row_index(X)
+        ), EachLabel()
     classes = np.asarray(model.classes_) if hasattr(model, "classes_") else np.unique(y)
     codes, likelihood = encode_labels(y, classes), categorical(len(classes))
     return Data(rows, likelihood.encode(codes), weight, codes, classes, row_index(X)), likelihood
@@ -109,6 +117,7 @@ def trainer_for(
 ) -> CloneTrainer:
     """What retrains this model. ``why`` is the setting that leaves it with no formula."""
     is_tree = trees.is_ensemble(model)
+    why = why or ("several labels" if isinstance(likelihood, EachLabel) else None)
     why = why or (trees.obstacle(model) if is_tree else None)
     kind, (template, params) = (
         TreeTrainer if is_tree and not why else CloneTrainer,
@@ -153,4 +162,4 @@ def adopt(
     return Adoption(model, caution=caution, settled=lambda: match is Match.EXACT)
 
 
-TREES = Kind(trees.is_ensemble, trees.obstacle, adopt, HasEffects)
+TREES = Kind(trees.is_ensemble, trees.obstacle, adopt, TreeFit)

@@ -98,6 +98,17 @@ class Boosting(Ensemble):
                 result[part, :, output] = (self._sign * self._linked(scores[-1, part].T, moved)).T
         return result * directions[:, None] if directions is not None and linked else result
 
+    def total_effects(self, X: Any, directions: Array) -> Array:
+        leaves, scores = self._booster.trace(X)
+        seeds, likelihood = (
+            (directions[:, None] @ self._latent_slope(scores[-1]))[:, 0],
+            self._rule.likelihood,
+        )
+        if not (likelihood.classifies or likelihood.quadratic):
+            seeds = seeds * to_numpy(likelihood.mean_slope(to_tensor(scores[-1], CPU))[:, 0])
+        moved = self._backward(self._leaves(marks_of(leaves, scores)), seeds, together=True)
+        return np.asarray(self._sign * moved)[:, 0]
+
     def own_effects(self) -> Array:
         """This leaves out how the other rows of its leaves answer a row's change."""
         moved = self._latent_slope(self._final) @ self._own[..., None]
@@ -206,21 +217,22 @@ class Boosting(Ensemble):
         # The backward pass adds the row's answer to its own move, which is in the move already.
         return move - slope * own, agreement
 
-    def _backward(self, leaves: Array, seeds: Array) -> Array:
-        """The move ``(n, m)`` of ``seeds . scores`` at m queries, whose leaves are given."""
-        (m, width), queries = seeds.shape, np.arange(len(seeds))[:, None]
+    def _backward(self, leaves: Array, seeds: Array, *, together: bool = False) -> Array:
+        """The move ``(n, m)`` of ``seeds . scores`` at m queries in these leaves; or its sum."""
+        m, width = 1 if together else len(seeds), seeds.shape[1]
+        queries = np.arange(len(seeds))[:, None] % m
         by_row = np.zeros((len(self._learned) * width, m))  # the slope in each row's score
         by_leaf = np.empty((self._first[-1], m))
         for stage, each in reversed(list(enumerate(self._rounds))):
             here = each.members @ by_row
-            here[leaves[stage], queries] += seeds
+            np.add.at(here, (leaves[stage], queries), seeds)
             by_leaf[self._first[stage] : self._first[stage + 1]] = here
             passed = each.slopes @ here
             if each.probability is not None:
                 by_class = passed.reshape(-1, width, m)
                 by_class -= each.probability * by_class.sum(1, keepdims=True)
             by_row += passed
-        by_start = seeds.T + by_row.reshape(-1, width, m).sum(0)
+        by_start = seeds.T.reshape(width, m, -1).sum(2) + by_row.reshape(-1, width, m).sum(0)
         return np.asarray(self._moves @ by_leaf + self._start_moves @ by_start)
 
 

@@ -51,6 +51,10 @@ class Ensemble(ABC):
         """
 
     @abstractmethod
+    def total_effects(self, X: Any, directions: Array) -> Array:
+        """The sum ``(n,)`` of those over the queries, to first order, in one pass over the rows."""
+
+    @abstractmethod
     def own_effects(self) -> Array:
         """Each row's effect on itself, ``(n, C)``."""
 

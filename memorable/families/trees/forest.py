@@ -76,6 +76,14 @@ class Forest(Ensemble):
             parts.append(effects if directions is None else effects @ directions[part, :, None])
         return np.concatenate(parts)
 
+    def total_effects(self, X: Any, directions: Array) -> Array:
+        nodes, slopes = self._by_node(self._model.apply(X)), directions
+        if self._log_floor is not None:  # a logarithm is not linear below a share of one vote
+            slopes = np.c_[-slopes, slopes] if len(self._moves) == 2 else slopes
+            slopes = slopes / (nodes @ self._values).clip(0.5 / (len(self._first_nodes) - 1))
+        by_node = nodes.T @ slopes
+        return np.asarray(sum(by_node[:, k] @ each for k, each in enumerate(self._moves)))
+
     def own_effects(self) -> Array:
         return self._in_latent(*self._own)
 

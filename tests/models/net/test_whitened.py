@@ -8,13 +8,13 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-from memorable.datamodel.weights.holdout import mean_rank_correlation
 from memorable.families.net import laplace, whitened
 from memorable.fit import StackPlan
 from memorable.fit.outputs import QueryOutput
 from memorable.likelihoods import Softmax, directions
 from memorable.posterior import sites
 from memorable.posterior.jacobians import dense
+from memorable.ranking import mean_rank_correlation
 from tests.datamodel.helpers import few_subsets, fitted
 from tests.models.net.nets import assert_close, autograd_jacobian, quick, rows, seeded, unfinished
 
