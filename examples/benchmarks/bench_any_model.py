@@ -84,7 +84,7 @@ def outputs(model, X, y):
 
 
 def retrained(model, data):
-    """Fifty fresh halves, the outputs of one plain refit on each, and the seconds of 16 of those."""
+    """Fifty fresh halves, the outputs of one plain refit on each, and the seconds of 16 refits."""
     masks, results = np.random.default_rng(1).random((50, len(data["y"]))) < 0.5, []
     start = time.perf_counter()
     for seed, mask in enumerate(masks):
@@ -121,7 +121,8 @@ def compare(args, dataset, models, n_rows=1000):
         effects = ours.influence(data["X_query"], data["y_query"])
         found.append(lds(guided.predict_subset(masks), truth))
         print(
-            f"{dataset}, {name}: LDS {found[-1]:.3f}; from_fitted {lds(masks @ effects.T, truth):.3f} "
+            f"{dataset}, {name}: LDS {found[-1]:.3f}; "
+            f"from_fitted {lds(masks @ effects.T, truth):.3f} "
             f"(fidelity_ {ours.fidelity_:.2f}); guide {seconds:.1f} s, 16 refits {refits:.1f} s",
             flush=True,
         )

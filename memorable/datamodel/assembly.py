@@ -17,6 +17,7 @@ from memorable.datamodel.guides.surrogate import SurrogateKernels
 from memorable.datamodel.learner import Learner, Task
 from memorable.datamodel.running.engines import Engine, JoblibEngine, StackedEngine
 from memorable.devices import CPU, resolve_device
+from memorable.estimators.foreign import active_set
 from memorable.estimators.foreign.cloned import CloneFit, CloneTrainer, Table
 from memorable.estimators.foreign.readout import Readout
 from memorable.estimators.foreign.trees import TreeTrainer
@@ -38,13 +39,14 @@ def assemble(
         return _frozen(task, unwrap(parts, sure=True))
     readable, kind = freeze and not parts.samplers, parts.reading[0]
     several = has_several_labels(task.fitted, problem.y)
-    trees = readable and kind is TREES and not several
-    learner = _cloned(task, template, TreeTrainer if trees else CloneTrainer)
-    general = (
-        None
-        if isinstance(problem.X, Samples)
-        else SurrogateKernels(FormulaOfEachModel() if trees else None)
-    )
+    trainer: type[CloneTrainer] = CloneTrainer
+    if readable and not several and kind is TREES:
+        trainer = TreeTrainer
+    elif readable and not several and not parts.params and active_set.holds(parts.model):
+        trainer = active_set.ActiveSetTrainer
+    learner = _cloned(task, template, trainer)
+    formula = None if trainer is CloneTrainer else FormulaOfEachModel()
+    general = None if isinstance(problem.X, Samples) else SurrogateKernels(formula)
     if several or not (readable and parts.has(HasPosterior)):
         return learner, general
     # The subsets correct a rough guide, so what makes it rough needs no warning.

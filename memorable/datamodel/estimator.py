@@ -71,7 +71,7 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
     freeze : bool, default=True
         For this package's estimators, hold all that was tuned on the full data fixed, including
         the transformers of a Pipeline that ends in one. With ``False``, and for any other
-        estimator, each subset gets the model that a fresh clone would fit. ``False`` drops formulas.
+        estimator, each subset gets the model that a fresh clone would fit.
     engine : {"auto", "stacked", "joblib"}, default="auto"
         ``"stacked"`` trains many models as one tensor program on ``device``; what cannot be
         stacked falls back to joblib with a warning. ``"auto"`` stacks this package's estimators,

@@ -67,13 +67,14 @@ class Settings:
         few = min(max(half, _FEWEST_HELD_OUT), _HELD_OUT)
         return replace(self, n_validation=few if self.n_validation is None else self.n_validation)
 
+    @property
+    def _guide_arrays(self) -> int:
+        """Sums of a formula come in three opinions, with their squares; surrogates need one."""
+        return self.averaged * (self.weight_estimator == "guided") * (3 if self.frozen else 1)
+
     def require_memory(self, n_asked: int, n_columns: int, n_candidates: int) -> None:
         """Refuse results that would not fit."""
-        n_arrays = (
-            2
-            if self.weight_estimator == "regression"
-            else 3 + (self.averaged and self.weight_estimator == "guided")
-        )
+        n_arrays = 2 if self.weight_estimator == "regression" else 3 + self._guide_arrays
         values = n_arrays * n_asked * n_candidates + (n_columns + n_candidates) * (
             8 * min(BLOCK, self.n_draws) + 8 * self.n_held_pairs + 4 * self.n_repeats
         )

@@ -21,7 +21,7 @@ _ROUNDING, _TOLERANCE = 1e-4, 0.02
 # They differ as seeds do within this many times the gap between two seeds, the largest of so many.
 _TIMES_THE_NOISE, _SEEDS = 2.0, 3
 # A model whose loss is this many times that of its refits did not learn from these rows.
-_WORSE = 1.5
+_WORSE = 1.2
 #: The training rows at which fits are compared.
 COMPARED_ROWS = 2000
 
@@ -78,10 +78,11 @@ def match_of(fit: Fit) -> Match:
         return outputs(again)
 
     match = compare(outputs(fit), refitted)
-    worse = match is Match.WITHIN_NOISE and losses[0] > _WORSE * max(losses[1:]) + 3 * np.ptp(
-        losses[1:]
-    )
-    return Match.OFF if worse else match
+    if match is not Match.WITHIN_NOISE or losses[0] <= _WORSE * max(losses[1:]):
+        return match
+    for seed in range(_SEEDS, 2 * _SEEDS):
+        refitted(1 + seed)
+    return Match.OFF if losses[0] > _WORSE * max(losses[1:]) + np.ptp(losses[1:]) else match
 
 
 def baseline(fit: Fit) -> Fit:

@@ -47,4 +47,5 @@ class _Retired(ModuleType):
         return _SkorchNet if name == "Net" else getattr(import_module(f"memorable.{home}"), name)
 
 
-sys.modules.update({f"memorable.{name}": _Retired(f"memorable.{name}") for name in _RETIRED})
+for _name in (*_RETIRED, "models.linear", "models.gp", "models.net"):
+    sys.modules[f"memorable.{_name}"] = _Retired(f"memorable.{_name}")

@@ -250,8 +250,12 @@ def test_a_covered_stream_stays_near_the_fit_on_all_rows(name, monkeypatch):
 def test_the_weights_of_a_long_covered_stream_stay_in_step_with_the_rows_seen(model):
     X, y = rows("values", 1200, n_features=2)
     past = MemorablePast(model, memory_size=30, criterion="coverage", random_state=0)
-    feed(past, X, y, 60)
-    assert 1200 <= past.memory_.weight.sum().round() <= 4 * 1200
+    totals = [
+        past.partial_fit(X[at], y[at]).memory_.weight.sum() for at in np.split(np.arange(1200), 60)
+    ]
+    # No call loses weight, and the excess for a small memory does not compound.
+    assert totals[0] == 20
+    assert 20 <= np.diff(totals).round(6).min() <= np.diff(totals).round(6).max() <= 4 * 20
     full, last = (clone(model).fit(X[-n:], y[-n:]).predict(X) for n in (1200, 50))
     assert abs(past.predict(X) - full).mean() < abs(last - full).mean() / 2
 

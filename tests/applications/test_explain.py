@@ -29,7 +29,7 @@ def test_the_rows_and_effects_are_those_of_real_refits(y_query):
 def test_the_strongest_supporter_shares_the_explained_class(model, y_query, explained):
     table = explain_prediction(model, *blobs(spread=1.5), query=[-0.8, 0], y_query=y_query, k=1)
     assert table.label.tolist() == [explained, 1 - explained]
-    assert table.attrs == {"output": "margin", "class": explained}
+    assert table.attrs.items() >= {"output": "margin", "class": explained}.items()
 
 
 def test_a_side_holds_only_the_rows_that_belong_to_it():

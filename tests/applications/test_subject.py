@@ -138,7 +138,7 @@ def test_a_query_may_come_in_any_form():
     for table in pl.DataFrame(X), sparse.csr_array(X):
         result = explain_prediction(MemorableLogistic().fit(table, y), table, query=table[:1])
         pd.testing.assert_frame_equal(result, expected)
-    for query in X[:2], 3.0:
+    for query in X[0, :-1], 3.0:
         with pytest.raises(ValueError, match="query must be"):
             explain_prediction(model, query=query)
 

@@ -65,11 +65,11 @@ def test_a_plain_linear_model_is_stacked_and_gives_the_models_of_its_clones(esti
 def test_other_linear_models_are_refitted_whole_under_a_good_guide(estimator, data, output):
     settings = {"n_subsets": 8, "n_validation": 12, "output": output}
     guided = fitted(estimator, data, **settings)
-    plain = fitted(estimator, data, freeze=False, **settings)
+    plain = fitted(estimator, data, freeze=False, weight_estimator="regression", **settings)
     assert (guided.engine_, guided.weight_estimator_) == ("joblib", "guided")
-    assert plain.weight_estimator_ == "regression"
     assert_allclose(guided.validation_retrained_, plain.validation_retrained_, rtol=1e-12)
-    assert guided.prior_lds_ > 0.8
+    balanced = getattr(estimator, "class_weight", None)  # the formula holds those weights fixed
+    assert min(guided.prior_lds_, guided.lds_) > (0.8 if balanced else 0.97)
     assert guided.lds_ > plain.lds_ + 0.15
 
 
@@ -80,26 +80,27 @@ def test_a_solver_that_stops_short_is_measured_as_it_is():
 
 
 @pytest.mark.parametrize(
-    ("estimator", "data"),
+    ("estimator", "data", "least"),
     [
-        (ensemble.RandomForestRegressor(30), ALL),
-        (ensemble.GradientBoostingRegressor(n_estimators=20), ALL),
-        (LGBMRegressor(n_estimators=20, min_child_samples=5, verbose=-1, n_jobs=1), ALL),
-        (XGBClassifier(n_estimators=10, n_jobs=1), classification(2, n_candidates=90)),
+        (ensemble.RandomForestRegressor(30), ALL, 0.55),
+        (ensemble.GradientBoostingRegressor(n_estimators=20), ALL, 0.48),
+        (LGBMRegressor(n_estimators=20, min_child_samples=5, verbose=-1, n_jobs=1), ALL, 0.35),
+        (XGBClassifier(n_estimators=10, n_jobs=1), classification(2, n_candidates=90), 0.62),
         (
             make_pipeline(StandardScaler(), ensemble.ExtraTreesClassifier(30, min_samples_leaf=3)),
             classification(n_candidates=90),
+            0.8,
         ),
     ],
 )
 @pytest.mark.filterwarnings("ignore:The weights of row")
-def test_trees_average_the_effects_of_their_retrained_ensembles(estimator, data):
+def test_trees_average_the_effects_of_their_retrained_ensembles(estimator, data, least):
     settings = {"n_subsets": 8, "n_validation": 16}
     guided = pickle.loads(pickle.dumps(fitted(estimator, data, **settings)))
     plain = fitted(estimator, data, weight_estimator="regression", **settings)
     assert guided.weight_estimator_ == "guided"
     assert_allclose(guided.validation_retrained_, plain.validation_retrained_, rtol=1e-12)
-    assert guided.lds_ > max(0.35, plain.lds_ + 0.1)
+    assert guided.lds_ > max(least, plain.lds_ + 0.1)
     assert np.isfinite(guided.weights_se_).all()
     assert np.isfinite(guided.self_influence_).all()
 
@@ -108,7 +109,7 @@ def test_an_adopted_ensemble_can_be_measured_too():
     data = ALL
     forest = ensemble.RandomForestRegressor(10, random_state=0).fit(data["X"], data["y"])
     model = fitted(from_fitted(forest, data["X"], data["y"]), data, n_subsets=8, n_validation=16)
-    assert model.lds_ > 0.3
+    assert model.lds_ > 0.48
 
 
 @pytest.mark.parametrize("split", [{}, {"train_split": None}])
@@ -125,13 +126,15 @@ def test_a_skorch_net_is_guided(split):
     data |= {name: data[name].astype(np.float32) for name in ("X", "X_query")}
     model = fitted(net.set_params(optimizer__weight_decay=0.02), data, n_subsets=4, n_validation=16)
     assert (model.weight_estimator_, model.engine_) == ("guided", "joblib")
-    assert min(model.prior_lds_, model.lds_) > 0.6
+    assert min(model.prior_lds_, model.lds_) > 0.74
 
 
 @pytest.mark.parametrize(
     "estimator", [KNeighborsClassifier(), make_sampling_pipeline(RandomUnderSampler(), logistic())]
 )
-def test_a_model_without_a_formula_gets_a_regression(estimator):
-    assert fitted(estimator, classification(), n_subsets=8).weight_estimator_ == "regression"
-    with pytest.raises(ValueError, match="'guided' needs"):
-        fitted(estimator, classification(), weight_estimator="guided")
+def test_a_model_without_a_formula_is_guided_all_the_same(estimator):
+    data, settings = classification(n_candidates=90), {"n_subsets": 16, "n_validation": 24}
+    guided = fitted(estimator, data, **settings)
+    plain = fitted(estimator, data, weight_estimator="regression", **settings)
+    assert guided.weight_estimator_ == "guided"
+    assert guided.lds_ > plain.lds_ + 0.15

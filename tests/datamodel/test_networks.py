@@ -29,7 +29,9 @@ def test_small_budgets_beat_ten_times_the_subsets_and_their_intervals_cover(n_su
         for seed in range(2, 5)
     ]
     assert {model.n_fits_ for model in models} == {n_subsets + 1}
-    assert np.mean([relative_error(model.weights_, truth) for model in models]) < error
+    assert np.mean([relative_error(model.weights_, truth) for model in models]) < min(
+        error, {2: 0.54, 8: 0.44, 32: 0.38}[n_subsets]
+    )
     covered = [abs(model.weights_ - truth) < 1.96 * model.weights_se_ for model in models]
     assert 0.90 <= np.mean(covered) <= 0.98
 
@@ -99,4 +101,4 @@ def test_every_likelihood_and_output_is_guided(likelihood, settings):
     guided = fitted(net, data, n_subsets=8, **settings).weights_
     settings |= {"weight_estimator": "regression", "engine": "auto", "random_state": 1}
     truth = fitted(net, data, n_subsets=768, **settings).weights_
-    assert np.corrcoef(guided.ravel(), truth.ravel())[0, 1] > 0.7
+    assert np.corrcoef(guided.ravel(), truth.ravel())[0, 1] > 0.99

@@ -182,7 +182,7 @@ DATA = classification()
         ({"output": "probability"}, {}, "output"),
         ({"weight_estimator": "lasso"}, {}, "weight_estimator"),
         ({"checkpoint": __file__}, {}, "must name a folder"),
-        ({"estimator": SVC(), "weight_estimator": "guided"}, {}, "Use 'regression'"),
+        ({"estimator": SVC(), "output": "probability"}, {}, "output"),
         ({"estimator": SVC(kernel="precomputed")}, {}, "precomputed"),
         ({"estimator": StandardScaler()}, {}, "classifier or a regressor"),
         ({"estimator": MemorableRidge(), "output": "margin"}, {}, "needs a classifier"),

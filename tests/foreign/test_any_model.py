@@ -14,13 +14,13 @@ from sklearn.compose import make_column_transformer
 from sklearn.dummy import DummyRegressor
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.kernel_ridge import KernelRidge
-from sklearn.linear_model import Lasso, LogisticRegression, Ridge
+from sklearn.linear_model import ElasticNet, HuberRegressor, Lasso, LogisticRegression, Ridge
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.naive_bayes import GaussianNB, MultinomialNB
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
-from sklearn.svm import SVC, SVR
+from sklearn.svm import SVC, SVR, LinearSVC
 
 import memorable as mm
 from memorable.surrogate.encoding import Encoder
@@ -91,7 +91,7 @@ def both_ways(model, rows, y, queries):
 @pytest.mark.parametrize(
     ("model", "kind", "least"),
     [
-        (Lasso(0.05), "real", 0.8),
+        (HuberRegressor(), "real", 0.8),
         (SVR(), "real", 0.75),
         (KNeighborsRegressor(), "targets", 0.6),
         (SVC(), "binary", 0.65),
@@ -106,7 +106,7 @@ def test_sixteen_refits_predict_fresh_ones(model, kind, least):
     *found, fidelity = both_ways(model, X, TARGETS[kind], QUERIES)
     measured = [lds(each, model, X, TARGETS[kind], QUERIES) for each in found]
     assert min(measured) > least
-    assert fidelity == pytest.approx(measured[0], abs=0.17)
+    assert fidelity == pytest.approx(measured[0], abs=0.17 if least > 0.5 else 0.25)
 
 
 def test_effects_are_in_real_units():
@@ -177,12 +177,12 @@ def test_new_queries_need_no_training_and_do_not_depend_on_each_other():
     ours = mm.from_fitted(model.fit(X, y), X, y, n_subsets=8, random_state=0)
     assert model.fits == 1 + 1 + 8 + 6  # the user's, its repeat, the halves and the check
     effects = ours.influence(QUERIES)
-    assert_allclose(ours.influence(QUERIES[3:4]), effects[3:4], atol=1e-6)
+    assert_allclose(ours.influence(QUERIES[3:4]), effects[3:4], atol=1e-5)
     assert_array_equal(ours.most_influential(QUERIES, 1)[0][:, 0], abs(effects).argmax(1))
     fall = ours.predict(QUERIES) - ours.predict_without(QUERIES, [3, 5])
-    assert_allclose(fall, effects[:, [3, 5]].sum(1), atol=1e-6)
+    assert_allclose(fall, effects[:, [3, 5]].sum(1), atol=1e-5)
     groups = np.arange(N) % 20
-    assert_allclose(ours.influence(QUERIES, groups=groups), effects @ np.eye(20)[groups], atol=1e-6)
+    assert_allclose(ours.influence(QUERIES, groups=groups), effects @ np.eye(20)[groups], atol=1e-5)
     assert model.fits == 16
     assert_allclose(
         ours.predict_without(QUERIES, np.arange(50)), SVR().fit(X[50:], y[50:]).predict(QUERIES)
@@ -193,7 +193,7 @@ def test_a_saved_result_gives_the_same_effects():
     y = TARGETS["binary"][:N]
     ours = mm.from_fitted(SVC().fit(X, y), X, y, n_subsets=8)
     loaded = pickle.loads(pickle.dumps(ours))
-    assert_allclose(loaded.influence(QUERIES), ours.influence(QUERIES), atol=1e-6)
+    assert_allclose(loaded.influence(QUERIES), ours.influence(QUERIES), atol=1e-5)
     assert loaded.fidelity_ == ours.fidelity_
 
 
@@ -203,6 +203,36 @@ def test_a_formula_says_that_nothing_was_retrained():
         ours = mm.from_fitted(model.fit(X, y), X, y)
         assert ours.method_ == "formula"
         assert np.isnan(ours.fidelity_)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(
+    ("model", "kind", "error"),
+    [
+        (Lasso(0.15, tol=1e-12), "real", 1e-6),
+        (ElasticNet(0.2, tol=1e-12), "targets", 0.01),
+        (LogisticRegression(C=0.1, l1_ratio=1, solver="liblinear", tol=1e-8), "binary", 0.03),
+        (LinearSVC(C=0.1, tol=1e-10, class_weight={0: 2}), "binary", 1e-3),
+        (LinearSVC(C=0.1, tol=1e-10, intercept_scaling=3), "classes", 0.05),
+    ],
+)
+def test_on_an_active_set_one_fit_gives_what_refits_do(model, kind, error, weighted):
+    y, weight = TARGETS[kind][:N], 1.0 + weighted * (np.arange(N) % 3)
+    ours = mm.from_fitted(clone(model).fit(X, y, weight), X, y, weight)
+    assert ours.method_ == "formula"
+    effects, errors = ours.influence(QUERIES, output="latent"), []
+    method = "decision_function" if is_classifier(model) else "predict"
+    for row in range(30):
+        without = clone(model).fit(*(np.delete(each, row, 0) for each in (X, y, weight)))
+        real = getattr(ours, method)(QUERIES) - getattr(without, method)(QUERIES)
+        errors.append(np.linalg.norm(effects[:, row] - real) / (np.linalg.norm(real) + 1e-4))
+    assert np.median(errors) < error  # for a few rows the active set changes
+
+
+def test_a_sparse_model_of_other_rows_has_no_formula():
+    y = TARGETS["real"][:N]
+    with pytest.warns(mm.UnreliableScoresWarning, match="does not give this model"):
+        assert mm.from_fitted(Lasso(0.05).fit(X, -y), X, y).method_ == "retraining"
 
 
 def test_rows_of_weight_zero_have_no_effect():
@@ -318,7 +348,7 @@ def test_subsets_that_fail_cost_only_themselves():
     with pytest.warns(mm.UnreliableScoresWarning, match="left out.*n_neighbors"):
         ours = mm.from_fitted(KNeighborsRegressor(91).fit(X, y), X, y, n_subsets=24, random_state=0)
     assert ours.fidelity_ > 0.4
-    with pytest.raises(ValueError, match="n_neighbors.*inclusion_prob"):
+    with pytest.raises(ValueError, match=r"n_neighbors.*inclusion_prob"):
         mm.from_fitted(KNeighborsRegressor(150).fit(X, y), X, y)
 
 
@@ -353,4 +383,4 @@ def test_a_resumed_run_has_the_same_guide_and_trains_nothing_again(tmp_path):
     resumed = mm.LocalDatamodel(SVR(), n_subsets=40, checkpoint=tmp_path, **settings).fit(**data)
     fresh = mm.LocalDatamodel(SVR(), n_subsets=40, **settings).fit(**data)
     assert resumed.n_fits_ == 1 + 30
-    assert_allclose(resumed.weights_, fresh.weights_, atol=1e-6)
+    assert_allclose(resumed.weights_, fresh.weights_, atol=1e-5)

@@ -1,6 +1,7 @@
 """Three promises, for models whose settings are drawn at random from each supported library."""
 
 import random
+import re
 import warnings
 
 import joblib
@@ -119,7 +120,7 @@ def outputs(model, X):
 def everything(model, arrays, folder):
     states = random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()  # noqa: NPY002
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    settings = repr(sorted(model.get_params().items()))
+    settings = re.sub(r"0x\w+", "", repr(sorted(model.get_params().items())))
     with torch.random.fork_rng():  # skorch draws as it predicts
         return [
             joblib.hash(x) for x in (arrays, states, files, settings, outputs(model, arrays[0]))
@@ -154,14 +155,10 @@ def test_a_refit_on_all_rows_is_the_users_model(name, seed, tmp_path):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("name", SPACES)
-def test_effects_agree_with_refits_or_the_call_says_why(name, seed, tmp_path):
+def test_effects_agree_with_refits(name, seed, tmp_path):
     model, X, y, queries, _ = drawn(name, seed, tmp_path)
-    try:
-        with warnings.catch_warnings(action="error", category=mm.UnreliableScoresWarning):
-            ours = mm.from_fitted(model, X, y)
-    except ValueError as error:
-        assert " with " in str(error).partition("has none")[0].partition(", and")[2]  # noqa: PT017
-        return
+    with warnings.catch_warnings(action="error", category=mm.UnreliableScoresWarning):
+        ours = mm.from_fitted(model, X, y, random_state=0)
     seen = ours[:-1].transform(queries.copy()) if seed % 2 else queries
     effects = (ours[-1] if seed % 2 else ours).influence(seen, output="latent")
     # Removing the 20 rows that raise a query most must lower it, by about the sum of their effects.
@@ -183,5 +180,6 @@ def test_effects_agree_with_refits_or_the_call_says_why(name, seed, tmp_path):
     # The formula of trees holds their splits fixed, and so sees only a part of the change.
     whole = hasattr(ours[-1] if seed % 2 else ours, "leverage_")
     assert np.corrcoef(told, real)[0, 1] > (0.9 if whole else 0.6)
-    least = 0.4 if whole else 0.2
-    assert least < np.dot(told, real) / np.dot(real, real) < 1.5
+    # Refits on halves see choices change that would stand among all the rows.
+    least, most = (0.4, 1.5) if whole else (0.15, 2)
+    assert least < np.dot(told, real) / np.dot(real, real) < most

@@ -13,6 +13,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor as HGBR
 from xgboost import XGBClassifier, XGBRegressor
 
 from memorable import from_fitted
+from memorable.estimators.unwrap import unwrap
 from tests.foreign.data import mixed_frame, problem
 
 RATE = 0.3
@@ -202,7 +203,6 @@ LONG = {"n_estimators": 40, "max_depth": 4, "random_state": 0}
     [
         GBR(**LONG, subsample=0.6),
         HGBR(max_iter=30, early_stopping=True, min_samples_leaf=5, random_state=0),
-        HGBR(max_iter=30, monotonic_cst=[1, 1, 0, 0], min_samples_leaf=5),
         LGBMRegressor(**LIGHT | LONG, subsample=0.6, subsample_freq=1, min_child_samples=5),
         XGBRegressor(**XGB | LONG, subsample=0.6),
     ],
@@ -235,11 +235,15 @@ def test_rounds_past_the_best_one_are_left_out_as_predict_leaves_them():
     [
         (GBR(loss="huber"), "loss='huber'"),
         (HGBR(loss="absolute_error"), "loss='absolute_error'"),
-        (LGBMRegressor(boosting_type="dart"), "boosting_type='dart'"),
-        (LGBMRegressor(linear_tree=True), "linear_tree=True"),
+        (HGBR(monotonic_cst=[1, 1, 0, 0]), "monotonic_cst="),
+        (LGBMRegressor(boosting_type="dart", verbose=-1), "boosting='dart'"),
+        (LGBMRegressor(linear_tree=True, verbose=-1), "linear_tree="),
         (XGBRegressor(objective="reg:absoluteerror"), "objective='reg:absoluteerror'"),
     ],
 )
-def test_leaves_with_no_formula_are_refused_with_the_way_on(model, cause):
-    with pytest.raises(ValueError, match=f"{cause} has none.*LocalDatamodel"):
-        from_fitted(model, *problem("real")[:2])
+def test_leaves_with_no_formula_are_not_read(model, cause):
+    rounds = {"max_iter" if isinstance(model, HGBR) else "n_estimators": 3}
+    X, y = problem("real")[:2]
+    fit = unwrap(clone(model).set_params(**rounds).fit(X, y), X, y).fit
+    assert fit.retrains
+    assert cause in fit.description

@@ -94,7 +94,7 @@ def test_trees_explain_a_row_of_a_frame_and_keep_their_predictions():
     X["age"] = X["age"][::-1].to_numpy()
     for each in (ours, pickle.loads(stored)):
         np.testing.assert_allclose(each.influence(mixed_frame()[0][7:8])[0], effects)
-    for question in (ours.loo_predict, ours.diagnostics, lambda: ours.predict_without(X, [0])):
+    for question in (ours.loo_predict, ours.diagnostics):
         with pytest.raises(ValueError, match=r"has none.*LocalDatamodel"):
             question()
 
@@ -144,12 +144,11 @@ def test_a_model_that_reproduces_its_rows_says_that_residuals_rank_nothing():
 
 
 def test_a_job_that_cannot_serve_a_model_says_which_ones_it_can():
-    X, y, _, queries = problem("classes")
+    X, y, _, _ = problem("classes")
     neighbours, codes = KNeighborsClassifier(), OutputCodeClassifier(LinearSVC())
     scored = {"X_test": X, "y_test": y, **FEW}
     cases = {
-        "linear models.*boosted trees": lambda: explain_prediction(neighbours, X, y, query=X[0]),
-        "linear models.*skorch nets. ": lambda: find_flip_set(BOOSTED, X, y, query=queries[0]),
+        "linear models.*skorch nets. ": lambda: find_flip_set(BOOSTED, X, y, coefficient=0),
         r"\['residual', 'lambda'\]": lambda: MemorableSampler(neighbours).fit(X, y),
         "scores of your own": lambda: memory_damage(codes, X, y, **scored),
         "Pass X and y": lambda: explain_prediction(clone(EXACT).fit(X, y), query=X[0]),

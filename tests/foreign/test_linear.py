@@ -19,6 +19,7 @@ from sklearn.utils import get_tags
 from memorable import (
     MemorableLogistic,
     UnreliableScoresWarning,
+    find_flip_set,
     from_fitted,
 )
 from tests.foreign.data import mixed_frame, problem
@@ -258,7 +259,7 @@ def test_folds_that_do_not_repeat_give_a_warning_and_other_rows_are_still_refuse
 )
 def test_no_formula_is_refused_with_the_way_on(model, cause):
     with pytest.raises(ValueError, match=f"{cause} has none.*LocalDatamodel"):
-        from_fitted(model, *problem("binary")[:2])
+        find_flip_set(model, *problem("binary")[:2], coefficient=0)
 
 
 def test_it_must_be_fitted():

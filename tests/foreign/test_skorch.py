@@ -9,7 +9,7 @@ from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegr
 from skorch.dataset import ValidSplit
 from torch import nn
 
-from memorable import explain_prediction, from_fitted, memory_damage
+from memorable import MemorableSampler, explain_prediction, from_fitted, memory_damage
 from tests.foreign.data import problem
 
 DECAY = 0.3
@@ -86,10 +86,10 @@ def test_rows_that_were_held_out_have_no_effect_and_other_rows_are_refused():
             from_fitted(net, *wrong)
 
 
-def test_a_loss_with_no_formula_is_refused():
+def test_a_loss_with_no_formula_has_no_leverage():
     net = NeuralNetRegressor(nn.Linear(4, 1), criterion=nn.L1Loss)
     with pytest.raises(ValueError, match=r"L1Loss.*LocalDatamodel"):
-        from_fitted(net, *problem("real")[:2])
+        MemorableSampler(net, criterion="coverage").fit(*problem("real")[:2])
 
 
 class Line(nn.Module):

@@ -94,7 +94,7 @@ def test_groups_of_a_dataframe_in_a_pipeline_are_refits():
 def test_a_metric_that_cannot_serve_is_named():
     model, X, y = fitted("softmax")
     cases = [
-        ("LocalDatamodel", "accuracy"),
+        ("scikit-learn scorer", "acuracy"),
         ("The metric failed", log_loss),
         ("The metric failed", accuracy_score),
         ("no gradient", lambda y, p: (p.argmax(1) != y).double().mean()),

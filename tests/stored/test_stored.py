@@ -2,6 +2,8 @@
 
 import io
 import pickle
+import subprocess
+import sys
 
 import joblib
 import numpy as np
@@ -67,3 +69,10 @@ def test_a_file_from_a_later_release_is_refused(monkeypatch):
         saved = pickle.dumps(memorable.MemorableRidge())
     with pytest.raises(ValueError, match="Upgrade scikit-memorable"):
         pickle.loads(saved)
+
+
+@pytest.mark.parametrize("kind", ["binary", "datamodel"])
+def test_a_file_of_version_1_opens_in_a_process_that_has_opened_no_other(kind):
+    path = min(FOLDER.glob(f"v1/*{kind}*.joblib"))
+    program = f"import joblib; print(type(joblib.load({str(path)!r})[0]).__module__)"
+    assert b"memorable" in subprocess.check_output([sys.executable, "-c", program])

@@ -8,6 +8,7 @@ from scipy.optimize import nnls
 
 from memorable.datamodel.guides.contract import AveragedGuide
 from memorable.datamodel.learner import Learner
+from memorable.datamodel.weights.averaged import estimate_from_effects
 from memorable.datamodel.weights.mean_effects import MeanEffects
 from memorable.datamodel.weights.tally import Columns, Estimate, Record
 from memorable.devices import CPU, Array, to_numpy, to_tensor
@@ -20,6 +21,7 @@ from memorable.surrogate import Surrogate
 # The formula and the smoothers are each believed to earn this share of the mixture, and the belief
 # counts as so many retrained outputs. Outputs move together, so a draw gives at most so many.
 _SHARE, _BELIEF, _INDEPENDENT = 0.55, 10, 32
+_LEAST_CORRELATION = 0.1
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,12 @@ class SurrogateKernels(AveragedGuide):
             factor, share = _shares(averaged, weights, columns, q) if self.formula else (0.0, 1.0)
             weights *= share
             averaged = averaged.mixed(factor, weights, own, q)
+            # The weights were fitted to these draws, which so understate their errors. Against
+            # long runs, about half of what the probes leave was error, and the rest interactions.
+            faithful = 1.0 if self.formula else max(found[0].correlation, _LEAST_CORRELATION)
             del found, weights
-        elif self.formula is None:
-            averaged = None
-        return super().estimate(learner, record, averaged)
+            return estimate_from_effects(averaged, record, learner.live, q, faithful=faithful)
+        return super().estimate(learner, record, averaged if self.formula else None)
 
 
 def _surrogate(learner: Learner, seen: MeanEffects) -> tuple[Surrogate, Any, Array] | None:

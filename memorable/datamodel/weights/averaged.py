@@ -27,9 +27,12 @@ _FOLLOWS_SIZE = 0.7
 
 
 def estimate_from_effects(
-    effects: MeanEffects, record: Record, live: Array, q: float
+    effects: MeanEffects, record: Record, live: Array, q: float, *, faithful: float = 1.0
 ) -> tuple[Estimate, Array]:
-    """The estimate, and the guide ``(n_asked, N)`` alone."""
+    """The estimate, and the guide ``(n_asked, N)`` alone.
+
+    ``faithful`` is the most of the squared weights that the guide is known to hold.
+    """
     columns, count = record.columns, effects.n_models
     effects, n_asked = effects.at(best_damping(effects, columns, q, count)), columns.n_asked
     fed_as = _positions(record, effects)
@@ -50,7 +53,7 @@ def estimate_from_effects(
 
     entries = columns.own_entries()
     own_errors = estimate.errors[entries]
-    least = scale**2 * effects.mean_energy()[0] * (1 / reliability - 1) * unknown
+    least = scale**2 * effects.mean_energy()[0] * (1 / (reliability * faithful) - 1) * unknown
     estimate.errors[entries] = 0
     for part in chunks(n_asked, 8 * len(live)):
         estimate.weights[part] += scale * mean[part]

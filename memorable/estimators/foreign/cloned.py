@@ -1,6 +1,7 @@
 """Any classifier or regressor as a ``Fit``: it predicts, and is retrained by fitting a clone."""
 
 import warnings
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,10 +18,13 @@ from memorable.estimators.base import scoring_on_demand
 from memorable.estimators.foreign.halves import Halves, check_fidelity
 from memorable.estimators.foreign.losses import loss_of
 from memorable.estimators.foreign.readout import Readout, ask
+from memorable.estimators.pipelines import take_apart, transform
 from memorable.estimators.refit import Params, check_starts_afresh, refit
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.fit import CRITERIA, HasEffects, HasPosterior, HasScores, Trainer
 from memorable.fit.baseline import baseline
+from memorable.fit.effects import Effects, HasOpinions, own_change
+from memorable.fit.outputs import QueryOutput
 from memorable.likelihoods import EachLabel, Likelihood
 from memorable.posterior.formulas import trace
 from memorable.rows import count_rows
@@ -219,3 +223,50 @@ class CloneFit(HasScores, HasEffects):
             return trace(self.likelihood.curvature(latent))
         norm: Tensor = torch.linalg.vector_norm(self.likelihood.residual(latent, target), dim=1)
         return norm
+
+
+class ReadFit(CloneFit, HasOpinions):
+    """A clone with a formula. Rows that it was given are taken out, and the others are put in."""
+
+    retrains = False
+
+    @property
+    @abstractmethod
+    def follows_rows(self) -> bool | None:
+        """Whether the formula gives the model from its rows; ``None`` if that cannot be told."""
+
+    @abstractmethod
+    def own_effects(self) -> Array:
+        """Each row's effect on its own latent, ``(n, C)``."""
+
+    @property
+    def criteria(self) -> tuple[str, ...]:
+        return (*super().criteria, "loo_loss")
+
+    def seen_rows(self) -> tuple[Any, Array]:
+        """All the rows as the last step sees them, and the weights that they have or would have."""
+        data, steps = self.data, take_apart(self.model)[0]
+        try:
+            return transform(steps, data.X.values), data.weight
+        except ValueError:  # say, a category that only the absent rows have: those get no effect
+            inside = np.isin(np.arange(len(data.weight)), self.given)
+            stand_ins = np.where(inside, np.arange(len(inside)), self.given[0])
+            return transform(steps, data.X[stand_ins].values), data.weight * inside
+
+    def opinions(
+        self, X: Any, measure: QueryOutput, candidates: Array, wanted: tuple[int, ...], *, own: bool
+    ) -> Effects:
+        found = to_numpy(self.effects(X, measure.gradient(self.latent(X))))[None][:, :, candidates]
+        if not own:
+            return Effects(found, None)
+        theirs = replace(measure, target=to_tensor(self.data.target[candidates], CPU))
+        shift = to_tensor(self.own_effects()[candidates], CPU)
+        inside = to_tensor(self.weight[candidates] > 0, CPU, None)
+        moved = own_change(theirs, self.latent(self.data.X[candidates]), shift, inside)
+        return Effects(found, to_numpy(moved)[None])
+
+    def _criterion(self, name: str, latent: Tensor, target: Tensor) -> Tensor:
+        if name != "loo_loss":
+            return super()._criterion(name, latent, target)
+        without = latent - to_tensor(self.own_effects(), CPU)
+        return self.likelihood.loss(without, target) - self.likelihood.loss(latent, target)

@@ -1,6 +1,6 @@
 """A fitted tree ensemble as a ``Fit``. It has influence, with its splits held fixed."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,11 +9,9 @@ from torch import Tensor
 
 from memorable.codec import stored
 from memorable.devices import CPU, Array, to_numpy, to_tensor
-from memorable.estimators.foreign.cloned import CloneFit, CloneTrainer
+from memorable.estimators.foreign.cloned import CloneTrainer, ReadFit
 from memorable.estimators.pipelines import take_apart, transform
 from memorable.families.trees import Ensemble, Rowset, read_ensemble
-from memorable.fit.effects import Effects, HasOpinions, own_change
-from memorable.fit.outputs import QueryOutput
 from memorable.rows import count_rows
 
 # They are large, and quick to make again, so they are kept beside a fit and never saved with it.
@@ -31,10 +29,12 @@ class TreeTrainer(CloneTrainer):
 
 @stored("foreign.tree_fit")
 @dataclass(frozen=True, eq=False)
-class TreeFit(CloneFit, HasOpinions):
-    """Rows that it was given are taken out, and the trainer's other rows are put in."""
+class TreeFit(ReadFit):
+    """The formula holds every split where it is."""
 
-    retrains = False
+    @property
+    def follows_rows(self) -> bool | None:
+        return self.ensemble.follows_rows
 
     @property
     def ensemble(self) -> Ensemble:
@@ -44,22 +44,13 @@ class TreeFit(CloneFit, HasOpinions):
         return _ENSEMBLES[self]
 
     def _read(self) -> Ensemble:
-        data, readout, (steps, model) = self.data, self.readout, take_apart(self.model)
+        data, readout, model = self.data, self.readout, take_apart(self.model)[1]
         codes = np.zeros(len(self.weight), dtype=np.intp) if data.codes is None else data.codes
-        rows = Rowset(None, data.target, codes, data.weight, self.given)
-        try:
-            rows = replace(rows, X=transform(steps, data.X.values))
-        except ValueError:  # say, a category that only the absent rows have: those get no effect
-            stand_ins = np.where(rows.inside, np.arange(len(codes)), self.given[0])
-            X = transform(steps, data.X[stand_ins].values)
-            rows = replace(rows, X=X, weight=data.weight * rows.inside)
+        X, weight = self.seen_rows()
+        rows = Rowset(X, data.target, codes, weight, self.given)
         return read_ensemble(
             model, rows, readout.log_floor if readout.method.endswith("proba") else None
         )
-
-    @property
-    def criteria(self) -> tuple[str, ...]:
-        return (*super().criteria, "loo_loss")
 
     def effects(self, X: Any, along: Tensor | None = None) -> Tensor:
         steps, found, done = take_apart(self.model)[0], [], 0
@@ -73,20 +64,5 @@ class TreeFit(CloneFit, HasOpinions):
         rows = transform(take_apart(self.model)[0], X.values)
         return self.ensemble.total_effects(rows, to_numpy(along))
 
-    def opinions(
-        self, X: Any, measure: QueryOutput, candidates: Array, wanted: tuple[int, ...], *, own: bool
-    ) -> Effects:
-        found = to_numpy(self.effects(X, measure.gradient(self.latent(X))))[None][:, :, candidates]
-        if not own:
-            return Effects(found, None)
-        theirs = replace(measure, target=to_tensor(self.data.target[candidates], CPU))
-        shift = to_tensor(self.ensemble.own_effects()[candidates], CPU)
-        inside = to_tensor(self.weight[candidates] > 0, CPU, None)
-        moved = own_change(theirs, self.latent(self.data.X[candidates]), shift, inside)
-        return Effects(found, to_numpy(moved)[None])
-
-    def _criterion(self, name: str, latent: Tensor, target: Tensor) -> Tensor:
-        if name != "loo_loss":
-            return super()._criterion(name, latent, target)
-        without = latent - to_tensor(self.ensemble.own_effects(), CPU)
-        return self.likelihood.loss(without, target) - self.likelihood.loss(latent, target)
+    def own_effects(self) -> Array:
+        return self.ensemble.own_effects()

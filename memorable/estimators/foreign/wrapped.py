@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from memorable.devices import CPU, Array, as_output, to_tensor
 from memorable.estimators.base import MemorableModel
 from memorable.estimators.delegation import adopt_tags
+from memorable.estimators.foreign import active_set
 from memorable.estimators.foreign.adoption import Adoption, Kind, describe
 from memorable.estimators.foreign.cloned import CloneFit, CloneTrainer, Table
 from memorable.estimators.foreign.trees import TreeFit, TreeTrainer
@@ -138,13 +139,19 @@ def adopt(
     model = WrappedModel(trainer.template)
     model.device_ = "cpu"
     model._keep(fit)
-    follows = fit.ensemble.follows_rows if isinstance(fit, TreeFit) else True
+    if not (params or isinstance(likelihood, EachLabel)) and active_set.holds(fitted):
+        sparse = active_set.ActiveSetTrainer(**vars(trainer)).fit_of(
+            fit.model, fit.weight, fit.given
+        )
+        if sparse.follows_rows:
+            model._keep(sparse)
+    follows = fit.follows_rows if isinstance(fit, TreeFit) else True
     if follows:
         return Adoption(model, settled=lambda: True)
     match = match_of(fit)
     if follows is False and match is Match.EXACT:  # so the rows are right, and the formula is not
         again = cast(TreeFit, baseline(fit))
-        if again.ensemble.follows_rows:  # a booster from a file had lost some of its settings
+        if again.follows_rows:  # a booster from a file had lost some of its settings
             model._keep(again)
             return Adoption(model, settled=lambda: True)
         return adopt(fitted, X, y, weight, params, "leaves that its formula does not reproduce")

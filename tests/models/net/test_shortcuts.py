@@ -119,7 +119,7 @@ def test_a_few_directions_give_nearly_what_all_the_classes_do(costly, monkeypatc
     every = quick(module, max_epochs=0, hessian="kron").fit(*data)
     assert few._fit.scores.linearization.variance.shape[1:] == ((2, 2) if costly else (4, 4))
     assert_close(few.lambda_, every.lambda_)
-    assert spearmanr(few.leverage_, every.leverage_)[0] > (0.9 if costly else 0.95)
+    assert spearmanr(few.leverage_, every.leverage_)[0] > (0.94 if costly else 0.99)
     assert relative_error(few.leverage_, every.leverage_) < 0.2
     queries = data[0][:20] + 0.1, data[1][:20]
     for output in ("margin", "loss", "latent"):
