@@ -18,13 +18,10 @@ The same; 2,048                                934        scikit-learn   34x
 Ridge, diabetes; 242 + 100; 2,048              35,200     scikit-learn   22x
 GP, breast cancer; 300 + 150; 512              57         our own GP     10x
 Softmax GP, digits; 400 + 200; 256             16         our own GP     7.9x
-MLP 64-64-10, digits; 1,000 + 500; 512         18         skorch         11x
+MLP 64-64-10, digits; 1,000 + 500; 512         28         skorch         19x
 ============================================== ========== ============== =====
 
-Nearly half of the MLP's time goes to its guide, its held-out subsets and the scores of the full fit.
-The stacks alone are 29 times as fast as skorch (``bench_net.py --only stack``).
-
-A training epoch with dropout makes 963 torch calls, for 16 models and for 128 (``calls``). Two Dask
+A training epoch with dropout makes 1,083 torch calls, for 16 models and for 128 (``calls``). Two Dask
 workers of one thread are 1.64 times as fast as one on logistic stacks, and 1.78 times on MLP stacks
 (``dask``).
 
@@ -118,5 +115,22 @@ LDS                                    0.997 guided, as for the guide alone; 0.0
 Variance of a ``"difference"`` weight  4.81e-4 measured, 4.65e-4 predicted
 ====================================== ======================================================
 
-``examples/benchmarks/datamodel_cnn.py`` is the same experiment for a small CNN on the images. It has
-been run only at its brief default size.
+``python examples/benchmarks/datamodel_cnn.py DATA --checkpoint FOLDER`` is the same experiment for a small CNN
+on the images, in stacks: 8,000 base images, 2,000 candidates and 2,000 queries. It trains 32 subsets three
+times each, and holds out 20 more. The run was stopped and resumed from its checkpoint several times.
+
+====================================== ======================================================
+Time                                   About 36 minutes: 96 fits of 16 s, and 60 of 10 s
+Peak memory, after resuming            1.3 GB
+Accuracy on the queries                0.60
+σ², Ω                                  0.585, 0.016
+Additivity                             -0.07
+LDS                                    0.13 guided, as for the guide alone; -0.01 difference
+Variance of a ``"difference"`` weight  0.0255 measured, 0.0249 predicted
+====================================== ======================================================
+
+The seed moves an output far more than the candidates do. So a mean of three repeats is mostly noise, and no
+weights could have a high LDS or additivity against it. The guide still finds like images:
+
+.. image:: /images/cifar10_datamodel.jpg
+   :alt: Six test images, each beside the four training images that raise its margin most, and that lower it most.

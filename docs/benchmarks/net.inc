@@ -4,7 +4,7 @@ Networks
 ``python examples/benchmarks/bench_net.py DATA --only CASE``. The cases ``peers_mlp``, ``lds`` and
 ``cnn`` need kronfluence 1.0.1, laplace-torch 0.5.1 and dattri 0.3.0, from
 ``examples/benchmarks/requirements-net.txt``. Each ratio comes from one process. "Scores" is a whole
-``fit`` with ``max_epochs=0`` and ``hessian="kron"``; every library gets the same trained network.
+``fit`` with ``max_epochs=0`` and ``hessian="kron"``, or in ``cnn`` the default; every library gets the same trained network.
 
 .. list-table::
    :header-rows: 1
@@ -32,17 +32,27 @@ Networks
    * - ``cnn``
      - two convolutions and a hidden Linear layer, 3,000 CIFAR-10 images: scores against
        kronfluence's factors and self-influence
-     - 3.6x as fast (10.9 s against 39.7 s), 1.0 GB
+     - 12x as fast (3.4 s against 42.6 s), 1.3 GB
    * - ``cnn``
      - three convolutions and no hidden Linear layer
-     - kronfluence is 1.4x as fast (8.6 s against our 12.4 s); 1.1 GB
+     - 2.4x as fast (3.7 s against 8.8 s), 1.5 GB
 
 Our times are medians of three runs, except in ``cnn``, which ran once with ``--images 3000``. The peers
 ran once. The :term:`LDS` says how well effects predict retraining.
 
-Our advantage comes from Linear layers, for which we never form a row's gradient. In a small network of
-convolutions, kronfluence is faster. Leverage there takes a backward pass for each of the ten classes, and
-its self-influence takes only one.
+A CNN against its retraining
+~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+
+``python examples/benchmarks/bench_yardsticks.py YARDSTICKS``. The folder holds a narrow ResNet-9 for CIFAR-10 with its own
+training loop, and its margins on 200 queries after real retraining on many halves. The ranges are over three seeds.
+
+============================ ============ ======================================================
+Method                       LDS          Time
+============================ ============ ======================================================
+One fit                      0.34 to 0.38 2.2 s
+kronfluence, at its defaults 0.33 to 0.38 6.6 s, which is 2.8 to 3.0 times as long
+A datamodel of 8 subsets     0.56 to 0.57 2.4 to 3.3 times the plain training of those 8; 1.2 GB
+============================ ============ ======================================================
 
 A network on ten times the rows
 ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
@@ -122,8 +132,11 @@ Deep networks
      - Result
    * - ``trunk``
      - Scores and five queries for a head on a frozen trunk, on 5,000 images
-     - 1.1 forward passes for a small CNN, and 1.5 for a pretrained ResNet-18. With the head's
-       training, 1.7 and 1.6.
+     - 0.7 forward passes for a small CNN, and 0.9 for a pretrained ResNet-18. With the head's
+       training, 1.2 and 1.1.
+   * - ``head``
+     - Scores for a 256-to-10 head on a small frozen trunk, on 600 images
+     - 1.5 forward passes. The head alone takes about 0.7 s, so under a faster trunk it is more.
    * - ``resnet``
      - ResNet-9 at half width, on 1,000 images, against kronfluence's factors and self-influence
      - 3.7x as fast (48 s against 181 s)
@@ -143,5 +156,5 @@ Deep networks
      - 8.4 times as long, and 0.15 GB more memory
 
 The error of keeping a few directions is held by a test, against all the classes. With four directions of 40
-classes, leverage keeps a rank correlation above 0.95; with two of six, above 0.9. In both, leverage and
+classes, leverage keeps a rank correlation above 0.99; with two of six, above 0.94. In both, leverage and
 influence are off by less than a fifth of their norm.

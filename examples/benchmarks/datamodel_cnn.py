@@ -1,6 +1,6 @@
 """The published local-datamodel experiment, for a small CNN on CIFAR-10 images.
 
-The defaults take about half an hour on two CPU cores. Stop the script at any time: with the same
+The defaults take about 36 minutes on two CPU cores. Stop the script at any time: with the same
 ``--checkpoint``, it goes on from there. The published size, for a GPU, needs all 50,000 + 10,000
 images in ``cifar10_images.npz`` (uint8 ``X_train``, ``y_train``, ``X_test``, ``y_test``)::
 
