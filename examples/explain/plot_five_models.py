@@ -30,7 +30,7 @@ models = {
 fitted = {name: from_fitted(x.fit(X, y), X, y, random_state=0) for name, x in models.items()}
 
 # %%
-# A dot's area is the row's effect on the query, and its colour is the class towards which it pushes.
+# A dot's area is the row's effect on the query, and its colour the class that it pushes towards.
 # ``fidelity_`` says how well these effects predicted other refits: 1 is perfect, and 0 is chance.
 
 figure, axes = plt.subplots(2, 3, figsize=(10, 6), layout="constrained", sharex=True, sharey=True)

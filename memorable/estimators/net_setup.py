@@ -11,6 +11,7 @@ from torch import nn
 from memorable.devices import Array
 from memorable.estimators.inputs import with_class_weights
 from memorable.estimators.net_params import hold_out, with_noise, write_recipe
+from memorable.families.net.convergence import is_trained
 from memorable.families.net.footprint import require_room_for_factors
 from memorable.families.net.laplace import Method
 from memorable.families.net.probe import describe_forward, describe_start
@@ -73,6 +74,12 @@ def make_trainer(net: Any, data: Data, likelihood: Likelihood, *, shortcuts: boo
             source = module if recipe.from_instance else TailSource(recipe.maker, trunk.chain)
             recipe = replace(recipe, source=source, example=data.X[:2].copy())
     network = describe_start(recipe, module, data)
+    unasked = net.max_epochs == "auto" and recipe.from_instance and not recipe.train_fn
+    if unasked and is_trained(network, data, likelihood):
+        raise ValueError(
+            "This module fits these rows already, so it seems to be trained. Pass max_epochs=0 to "
+            "take it as it is, or a number of epochs to train a copy further."
+        )
     recipe = _with_own_decay(net, recipe, *own_decay(recipe, network))
     method = Method.choose(net.hessian, network, data, device)
     if method.name == "kron":

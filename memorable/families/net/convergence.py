@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
 
-from memorable.devices import Array, to_tensor
+from memorable.devices import CPU, Array, to_tensor
 from memorable.families.net.inputs import near
 from memorable.families.net.network import Network
 from memorable.families.net.recipe import Recipe
@@ -21,6 +21,9 @@ _SAMPLE, _SAMPLE_VALUES = 2048, 2**24
 _NUDGE = 1e-3
 # A fit is unfinished if one step down its gradient would remove this share of its objective.
 _UNFINISHED = 0.1
+# A trained module has under this share of a constant's loss on so many rows, and a step down its
+# gradient would gain under that share.
+_FITS, _GLANCE, _SETTLED = 0.5, 128, 0.05
 
 
 def _prior(recipe: Recipe, weight: Array) -> tuple[float, State | None]:
@@ -34,6 +37,24 @@ def _prior(recipe: Recipe, weight: Array) -> tuple[float, State | None]:
 def is_at_rest(network: Network, data: Data, likelihood: Likelihood, recipe: Recipe) -> bool:
     """Whether the rows' pull and the prior's leave less of a gradient than the prior's alone."""
     return room_to_improve(network, data, likelihood, *_prior(recipe, data.weight))[2]
+
+
+def is_trained(network: Network, data: Data, likelihood: Likelihood) -> bool:
+    """Whether it fits the rows far better than a constant does, and not by a lucky start."""
+    rows = np.flatnonzero(data.weight)
+    rows = rows[:: max(1, len(rows) // _GLANCE)]
+    some = Data(data.X[rows], data.target[rows], np.ones(len(rows)))
+    target, latent = to_tensor(some.target, CPU), network.latent(some.X).cpu()
+    constant = likelihood.link(
+        target.mean(0).clamp(min=1e-9 if likelihood.classifies else -torch.inf)
+    )
+    own, plain = (
+        float(likelihood.deviance(x, target).sum()) / 2
+        for x in (latent, constant.expand_as(latent))
+    )
+    if not own < _FITS * plain:
+        return False
+    return room_to_improve(network, some, likelihood, 1e-9)[0] < _SETTLED * plain
 
 
 def warn_if_unfinished(fit: HasPosterior, network: Network, recipe: Recipe) -> None:

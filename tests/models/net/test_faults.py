@@ -143,3 +143,17 @@ def test_the_exact_hessian_is_chosen_only_near_an_optimum(epochs, hessian):
     settings = {"hidden_layer_sizes": 8, "prior_precision": 3, "batch_size": -1, "lr": 0.05}
     net = MemorableNet(max_epochs=epochs, random_state=0, **settings)
     assert net.fit(X, X[:, :3].argmax(1)).hessian_ == hessian
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("likelihood", ["categorical", "gaussian"])
+def test_a_trained_module_is_not_trained_again_unasked(likelihood):
+    X = np.random.default_rng(0).normal(size=(90, 4))
+    y = X[:, :3].argmax(1) if likelihood == "categorical" else X[:, :3]
+    torch.manual_seed(0)
+    net = MemorableNet(nn.Linear(4, 3), likelihood=likelihood, random_state=0)
+    trained = net.fit(X, y).net_.module_
+    with pytest.raises(ValueError, match="max_epochs=0"):
+        net.set_params(module=trained).fit(X, y)
+    for epochs in (0, 2):
+        assert net.set_params(max_epochs=epochs).fit(X, y).score(X, y) > 0.8
