@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # what type checkers and editors see
     from memorable.estimators.ridge import MemorableRidge as MemorableRidge
     from memorable.exceptions import UnreliableScoresWarning as UnreliableScoresWarning
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Each name loads with its module on first use, so that nobody pays for a library they do not need.
 _MODULES = {

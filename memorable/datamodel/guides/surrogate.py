@@ -18,9 +18,9 @@ from memorable.fit.effects import Effects
 from memorable.memory import chunks
 from memorable.surrogate import Surrogate
 
-# The formula and the smoothers are each believed to earn this share of the mixture, and the belief
-# counts as so many retrained outputs. Outputs move together, so a draw gives at most so many.
-_SHARE, _BELIEF, _INDEPENDENT = 0.55, 10, 32
+# The shares that the formula and the smoothers are believed to earn, which were the best for boosted
+# trees. The belief counts as so many outputs; they move together, so a draw gives at most so many.
+_SHARES, _BELIEF, _INDEPENDENT = np.array([0.8, 0.35]), 40, 32
 _LEAST_CORRELATION = 0.1
 
 
@@ -52,7 +52,11 @@ class SurrogateKernels(AveragedGuide):
         if averaged is not None and (found := _surrogate(learner, averaged)) is not None:
             q, columns = learner.plan.inclusion_prob, record.columns
             weights, own = _weights(learner, *found, averaged, columns)
-            factor, share = _shares(averaged, weights, columns, q) if self.formula else (0.0, 1.0)
+            factor, share = (
+                _shares(averaged, weights, found[0].correlation, columns, q)
+                if self.formula
+                else (0.0, 1.0)
+            )
             weights *= share
             averaged = averaged.mixed(factor, weights, own, q)
             # The weights were fitted to these draws, which so understate their errors. Against
@@ -119,7 +123,7 @@ def _weights(
 
 
 def _shares(
-    formula: MeanEffects, weights: Array, columns: Columns, q: float
+    formula: MeanEffects, weights: Array, correlation: float, columns: Columns, q: float
 ) -> tuple[float, float]:
     """The factors on the formula and on the ``weights`` that predict the draws best."""
     (x, y), draws = formula.equations(q), np.arange(len(formula.draws))
@@ -134,6 +138,9 @@ def _shares(
         return float(sizes[1] > 0), float(sizes[1] == 0)
     # The formula is put on the scale of the weights, which the outputs have set already.
     told = values[1:].T * [sizes[2] / sizes[1], 1]
-    belief = sizes[2] * np.sqrt(_BELIEF / (len(x) * min(columns.n_asked, _INDEPENDENT)))
-    shares = nnls(np.r_[told, belief * np.eye(2)], np.r_[values[0], [belief * _SHARE] * 2])[0]
+    belief = sizes[2] ** 2 * _BELIEF / (len(x) * min(columns.n_asked, _INDEPENDENT))
+    # The weights were made from these draws, so they get no more credit than the probes gave them.
+    moments = np.minimum(values[0] @ told, [np.inf, correlation * sizes[0] * sizes[2]])
+    root = np.linalg.cholesky(told.T @ told + belief * np.eye(2))
+    shares = nnls(root.T, np.linalg.solve(root, moments + belief * _SHARES))[0]
     return float(shares[0] * sizes[2] / sizes[1]), float(shares[1])

@@ -23,7 +23,7 @@ _NUDGE = 1e-3
 _UNFINISHED = 0.1
 # A trained module has under this share of a constant's loss on so many rows, and a step down its
 # gradient would gain under that share.
-_FITS, _GLANCE, _SETTLED = 0.5, 128, 0.05
+_FITS, _GLANCE, _SETTLED = 0.5, 128, 0.1
 
 
 def _prior(recipe: Recipe, weight: Array) -> tuple[float, State | None]:
@@ -52,8 +52,8 @@ def is_trained(network: Network, data: Data, likelihood: Likelihood) -> bool:
         float(likelihood.deviance(x, target).sum()) / 2
         for x in (latent, constant.expand_as(latent))
     )
-    if not own < _FITS * plain:
-        return False
+    if not own < _FITS * plain or target.shape[1] > 1:  # luck serves only a single output
+        return own < _FITS * plain
     return room_to_improve(network, some, likelihood, 1e-9)[0] < _SETTLED * plain
 
 

@@ -151,7 +151,7 @@ def test_a_trained_module_is_not_trained_again_unasked(likelihood):
     X = np.random.default_rng(0).normal(size=(90, 4))
     y = X[:, :3].argmax(1) if likelihood == "categorical" else X[:, :3]
     torch.manual_seed(0)
-    net = MemorableNet(nn.Linear(4, 3), likelihood=likelihood, random_state=0)
+    net = MemorableNet(nn.Linear(4, 3), likelihood=likelihood, lr=0.05, random_state=0)
     trained = net.fit(X, y).net_.module_
     with pytest.raises(ValueError, match="max_epochs=0"):
         net.set_params(module=trained).fit(X, y)
