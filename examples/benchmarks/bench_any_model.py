@@ -172,7 +172,7 @@ def size(args):
     for n_rows in (10_000, 100_000):
         rows = rng.integers(len(y), size=n_rows + 1000)
         data = split(X[rows] + rng.normal(0, 0.1, X[rows].shape), y[rows], n_rows, 1000)
-        model = linear_model.Lasso(0.02)
+        model = linear_model.HuberRegressor()
         with peak_memory() as memory:
             datamodel = LocalDatamodel(model, n_subsets=16, random_state=0, verbose=False)
             seconds, fidelity = with_guide_time(datamodel, data)[1], datamodel.fidelity_

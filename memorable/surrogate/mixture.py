@@ -14,6 +14,7 @@ import numpy as np
 from scipy import linalg
 from scipy.optimize import nnls
 from sklearn.utils.extmath import randomized_svd, safe_sparse_dot
+from threadpoolctl import threadpool_limits
 
 from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.fit import Data
@@ -53,6 +54,13 @@ class Surrogate:
 
         ``share`` is each row's chance to be in a subset.
         """
+        with threadpool_limits(1, "blas"):  # NumPy and SciPy take turns, and their threads compete
+            return cls._of(X, data, likelihood, share, inside, latents)
+
+    @classmethod
+    def _of(
+        cls, X: Any, data: Data, likelihood: Likelihood, share: Array, inside: Array, latents: Array
+    ) -> "Surrogate":
         encoder, weight = Encoder(X), data.weight / data.weight[data.weight > 0].mean()
         Z, target, held_out = encoder(X), data.target, _HeldOut(inside, latents)
         probes = _Probes(likelihood, target, share, inside, latents)

@@ -39,7 +39,7 @@ _CUTS, _MATTERS = 11, 1e-3
 class Smoother(ABC):
     """The gains of some queries at a strength are their ``left`` times ``right.T``."""
 
-    #: ``(n, r)``
+    #: ``(n, r)``; if sparse, by column, so that its transpose is ready for products.
     right: Any
     n_strengths: int
 
@@ -133,7 +133,7 @@ class Neighbours(Smoother):
 
     def __init__(self, Z: Any, share: Array) -> None:
         self._share, self._search = share, NearestNeighbors(algorithm="brute").fit(Z)
-        self.right = sparse.eye_array(len(share), dtype=np.float32, format="csr")
+        self.right = sparse.eye_array(len(share), dtype=np.float32, format="csc")
 
     def left(self, Z: Any, strengths: list[int]) -> list[Any]:
         n = len(self._share)
@@ -160,7 +160,7 @@ class Leaves(Smoother):
             first + _homes(tree, size) for first, tree in zip(self._first, trees, strict=False)
         )
         self._homes = np.concatenate(list(homes))
-        self.right = self._marks(leaves, np.ones(self._first[-1]))
+        self.right = self._marks(leaves, np.ones(self._first[-1])).tocsc()
         self._gains = [1 / (self.right.T @ each + 0.5) / len(trees) for each in precisions]
         self.n_strengths = len(precisions)
 

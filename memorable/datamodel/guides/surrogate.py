@@ -18,8 +18,8 @@ from memorable.fit.effects import Effects
 from memorable.memory import chunks
 from memorable.surrogate import Surrogate
 
-# The shares that the formula and the smoothers are believed to earn, which were the best for boosted
-# trees. The belief counts as so many outputs; they move together, so a draw gives at most so many.
+# The shares that the formula and the smoothers are believed to earn, as they did for boosted trees.
+# The belief counts as so many outputs. Those move together, so a draw gives at most so many.
 _SHARES, _BELIEF, _INDEPENDENT = np.array([0.8, 0.35]), 40, 32
 _LEAST_CORRELATION = 0.1
 
@@ -102,7 +102,7 @@ def _weights(
     gradient = replace(learner.measure, target=learner.measure.target[:count]).gradient(latent)
     along, centre = None if gradient is None else to_numpy(gradient.mean(0)), latent.mean(0)
     weights = np.zeros((columns.n_asked, len(units)), np.float32)
-    for rows in chunks(count, len(fit.weight) * width // 4):
+    for rows in chunks(count, len(fit.weight) * width // 2):
         X = transform(steps, queries[rows].values)
         effects = surrogate.effects(X, None if along is None else along[rows])[:, units.rows]
         at = slice(rows.start * width, rows.stop * width) if learner.score is None else slice(1)

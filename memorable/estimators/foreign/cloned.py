@@ -26,6 +26,7 @@ from memorable.fit.baseline import baseline
 from memorable.fit.effects import Effects, HasOpinions, own_change
 from memorable.fit.outputs import QueryOutput
 from memorable.likelihoods import EachLabel, Likelihood
+from memorable.memory import chunks
 from memorable.posterior.formulas import trace
 from memorable.rows import count_rows
 from memorable.validation import check_option
@@ -256,7 +257,13 @@ class ReadFit(CloneFit, HasOpinions):
     def opinions(
         self, X: Any, measure: QueryOutput, candidates: Array, wanted: tuple[int, ...], *, own: bool
     ) -> Effects:
-        found = to_numpy(self.effects(X, measure.gradient(self.latent(X))))[None][:, :, candidates]
+        along, width = measure.gradient(self.latent(X)), measure.target.shape[1]
+        found = np.empty(
+            (1, X.shape[0], len(candidates), width if along is None else 1), np.float32
+        )
+        for part in chunks(X.shape[0], len(self.weight) * width // 4):
+            effects = self.effects(X[part], None if along is None else along[part])
+            found[0, part] = to_numpy(effects)[:, candidates]
         if not own:
             return Effects(found, None)
         theirs = replace(measure, target=to_tensor(self.data.target[candidates], CPU))
