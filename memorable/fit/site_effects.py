@@ -22,9 +22,11 @@ from memorable.posterior.jacobians import Blocks, JacobianMap, merged
 from memorable.posterior.sites import Folded, Sites, affordable, kernel, own_kernel
 from memorable.rows import Rows
 
-# Under this many products, a row moves in every direction of its latent and not only in one.
+# Under this many products, a row moves in every direction of its latent and not only in one. On a
+# small MLP with three classes, that changed the error of the weights by 0.001.
 _EVERY_DIRECTION_WORK = 4e9
 # Training leaves noise in a residual, so taking a row out magnifies that by no more than this.
+# It only guards rows of leverage near 1: on that MLP, no weight needed it.
 _LARGEST_GAIN = 20.0
 
 

@@ -96,15 +96,17 @@ class KernelRegression(Smoother):
         return (features @ _solve(root, gathered) for root in self._roots)
 
     def _features(self, Z: Any) -> Array:
-        parts = []
-        for part in chunks(Z.shape[0], max(self._landmarks.shape)):
+        whitened = self._whitening is not None
+        width = self._landmarks.shape[0] if whitened else 1 + self._landmarks.shape[1]
+        found = np.ones((Z.shape[0], width), np.float32)
+        for part in chunks(Z.shape[0], 4 * max(self._landmarks.shape)):
             rows = self._lens(Z[part])
             if self._whitening is None:
                 rows = (2 / self._unit) ** 0.5 * (rows.toarray() if sparse.issparse(rows) else rows)
-                parts.append(np.c_[np.ones(len(rows), np.float32), rows])
+                found[part, 1:] = rows
             else:
-                parts.append(self._kernel(rows) @ self._whitening)
-        return np.concatenate(parts)
+                found[part] = self._kernel(rows) @ self._whitening
+        return found
 
     def _kernel(self, rows: Any) -> Array:
         """The constant stands for an intercept."""

@@ -63,7 +63,9 @@ class SurrogateKernels(AveragedGuide):
             # long runs, about half of what the probes leave was error, and the rest interactions.
             faithful = 1.0 if self.formula else max(found[0].correlation, _LEAST_CORRELATION)
             del found, weights
-            return estimate_from_effects(averaged, record, learner.live, q, faithful=faithful)
+            return estimate_from_effects(
+                averaged, record, learner.live, q, faithful=faithful, spend=True
+            )
         return super().estimate(learner, record, averaged if self.formula else None)
 
 
