@@ -85,13 +85,13 @@ class Equations:
             other = Regression(other_design, self._targets(asked, predicted, turn), first)
             if other.evidence > fit.evidence + _DECISIVE:
                 fit, rotation = other, turn
-        for part in chunks(columns.n_asked, 16 * n_candidates):
-            along = 0.0 if guide is None else guide.weights[part]
-            weights[part], errors[part] = fit.weights(part, along)
-        if len(own):
+        if len(own):  # first, while the weights take up no memory yet
             targets = self._targets(extra, None if guide is None else guide.predictions, rotation)
             along = 0.0 if guide is None else guide.own_weights
             own = Regression(fit.design, targets, second).own_weights(along)
+        for part in chunks(columns.n_asked, 16 * n_candidates):
+            along = 0.0 if guide is None else guide.weights[part]
+            weights[part], errors[part] = fit.weights(part, along)
 
         forecast = ShrunkForecast(
             omega=columns.mean_over_others(weights) + columns.mean_over_others(errors),
