@@ -34,6 +34,9 @@ order. The tables need a header row.
    * - ``tabular/california_housing.csv``
      - The target is ``median_house_value``; the copy in ``ageron/handson-ml2``
      - Pace and Barry, 1997
+   * - ``tabular/wine_quality.csv``
+     - The target is ``quality``
+     - Cortez et al., 2009
    * - ``text/banking77_train.csv``
      - The columns ``text`` and ``category``
      - Casanueva et al., 2020

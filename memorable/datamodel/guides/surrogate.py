@@ -20,7 +20,7 @@ from memorable.surrogate import Surrogate
 
 # The shares that the formula and the smoothers are believed to earn, as they did for boosted trees.
 # The belief counts as so many outputs. Those move together, so a draw gives at most so many.
-_SHARES, _BELIEF, _INDEPENDENT = np.array([0.8, 0.35]), 40, 32
+_SHARES, _BELIEF, _INDEPENDENT = np.array([0.85, 0.25]), 12, 32
 _LEAST_CORRELATION = 0.1
 
 
