@@ -12,15 +12,14 @@ The trees have their libraries' defaults, 2,000 rows and 500 queries. The truth 
 ======================== ============ ==================
 Model                    Adult        California housing
 ======================== ============ ==================
-``HistGradientBoosting`` 0.48, 0.56   0.46, 0.56
-``GradientBoosting``     0.52, 0.55   0.46, 0.47
-``RandomForest``         0.47, 0.56   0.54, 0.64
-LightGBM                 0.51, 0.56   0.46, 0.56
-XGBoost                  0.51, 0.60   0.28, 0.40
+``HistGradientBoosting`` 0.48, 0.57   0.46, 0.55
+``GradientBoosting``     0.52, 0.60   0.46, 0.49
+``RandomForest``         0.47, 0.58   0.54, 0.65
+LightGBM                 0.51, 0.58   0.46, 0.56
+XGBoost                  0.51, 0.62   0.28, 0.40
 ======================== ============ ==================
 
-On Adult, the 8 subsets take 3.5 s for histogram boosting and 3.4 s for a forest, which is the time of 24
-and 20 plain refits. Ten times the rows take 4.6 and 8.1 times as long.
+The ``speed`` case times those 8 subsets against plain refits, and at ten times the rows.
 
 .. _any-model-benchmarks:
 

@@ -149,7 +149,7 @@ class Neighbours(Smoother):
         return np.full(len(self._share), 1 / _NEIGHBOURS[strength])
 
 
-class Leaves(Smoother):
+class SharedLeaves(Smoother):
     """A row's gain is its share of the query's leaf, on average over some trees.
 
     The trees are cut back until each leaf holds ``size`` rows.
@@ -252,4 +252,4 @@ def smoothers(Z: Any, outputs: Array, share: Array, precisions: list[Array]) -> 
     yield Neighbours(Z, share)
     leaves = forest.apply(Z)
     for size in _LEAF_SIZES:
-        yield Leaves(forest, leaves, size, precisions)
+        yield SharedLeaves(forest, leaves, size, precisions)
