@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # what type checkers and editors see
     from memorable.datamodel import LocalDatamodel as LocalDatamodel
     from memorable.datamodel import plan_budget as plan_budget
     from memorable.estimators.from_fitted import from_fitted as from_fitted
+    from memorable.estimators.from_torch import from_torch as from_torch
     from memorable.estimators.glm import MemorableGLM as MemorableGLM
     from memorable.estimators.gp import MemorableGP as MemorableGP
     from memorable.estimators.logistic import MemorableLogistic as MemorableLogistic
@@ -31,6 +32,7 @@ _MODULES = {
     "MemorableGP": "estimators.gp",
     "MemorableNet": "estimators.net",
     "from_fitted": "estimators.from_fitted",
+    "from_torch": "estimators.from_torch",
     "LocalDatamodel": "datamodel",
     "plan_budget": "datamodel",
     "find_label_issues": "applications.label_issues",

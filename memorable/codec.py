@@ -29,6 +29,7 @@ _HOMES = {
     "linear": "families.linear.trainer",
     "gp": "families.gp.trainer",
     "net": "families.net.trainer",
+    "gradients": "families.gradients.attribution",
     "inputs": "estimators.inputs",
     "foreign": "estimators.foreign.kinds",
     "skorch": "estimators.foreign.skorch_trainer",

@@ -149,7 +149,7 @@ class Samples:
             if isinstance(rows[0], Mapping):
                 return {name: _stacked([row[name] for row in rows]) for name in _numeric(rows[0])}
             return _stacked(rows)
-        batch = self.collate([_without_text(item) for item in self.items()])
+        batch = self.collate([without_text(item) for item in self.items()])
         batch = _split(tuple(batch) if isinstance(batch, list) else batch)[0]
         if isinstance(batch, Mapping):
             return {name: _finite(torch.as_tensor(batch[name])) for name in _numeric(batch)}
@@ -319,23 +319,24 @@ def _split(item: Any) -> tuple[Any, Any]:
     return _split(item[0])[0] if isinstance(item[0], Mapping) else item[0], (*item, None)[1]
 
 
-def _is_text(value: Any) -> bool:
+def is_text(value: Any) -> bool:
+    """Whether a field holds strings, or nothing."""
     first = value[0] if isinstance(value, list | tuple) and value else value
     return isinstance(first, str | None)
 
 
 def _numeric(fields: Mapping[str, Any]) -> list[str]:
-    names = [name for name, value in fields.items() if not _is_text(value)]
+    names = [name for name, value in fields.items() if not is_text(value)]
     if not names:
         raise ValueError("The rows hold only text. Tokenize them first, or in collate_fn.")
     return names
 
 
-def _without_text(item: Any) -> Any:
+def without_text(item: Any) -> Any:
     """A tokenized row often still has its text, which a padding ``collate_fn`` cannot take."""
-    if not isinstance(item, Mapping) or all(map(_is_text, _split(item)[0].values())):
+    if not isinstance(item, Mapping) or all(map(is_text, _split(item)[0].values())):
         return item
-    return {name: value for name, value in item.items() if not _is_text(value)}
+    return {name: value for name, value in item.items() if not is_text(value)}
 
 
 def _stacked(rows: list[Any]) -> Tensor:

@@ -26,29 +26,44 @@ def margins(logits, y):
 class Kronfluence:
     """Eigenvalue-corrected Kronecker factors of the sampled Fisher matrix, in float32."""
 
-    def __init__(self, module, X, y, batch_size, collate=None):
-        """With ``collate``, X is a list of a Hugging Face model's rows, with their labels."""
+    def __init__(self, module, X, y, batch_size, collate=None, layers=None):
+        """With ``collate``, X is a list of a Hugging Face model's rows, with their labels.
+
+        ``layers`` names the modules to track, in place of all that it supports.
+        """
         from kronfluence import Analyzer, Task, prepare_model
         from kronfluence.utils.dataset import DataLoaderKwargs
 
-        class Classification(Task):
+        def logits_and_labels(batch, model):
+            if collate is None:
+                return model(batch[0]), batch[1]
+            inputs = {name: each for name, each in batch.items() if name != "labels"}
+            logits, labels = model(**inputs).logits, batch["labels"]
+            return (logits, labels) if labels.ndim == 1 else (logits[:, :-1], labels[:, 1:])
+
+        class CrossEntropy(Task):
             def compute_train_loss(self, batch, model, sample=False):
-                if collate is None:
-                    logits, labels = model(batch[0]), batch[1]
-                else:
-                    logits, labels = model(**batch).logits, batch["labels"]
+                logits, labels = logits_and_labels(batch, model)
+                logits, labels = logits.flatten(0, -2), labels.flatten()
                 if sample:
-                    labels = torch.multinomial(logits.detach().softmax(1), 1)[:, 0]
+                    drawn = torch.multinomial(logits.detach().softmax(1), 1)[:, 0]
+                    labels = torch.where(labels < 0, labels, drawn)
                 return cross_entropy(logits, labels, reduction="sum")
 
             def compute_measurement(self, batch, model):
-                return -margins(model(batch[0]), batch[1]).sum()
+                logits, labels = logits_and_labels(batch, model)
+                if labels.ndim == 1:
+                    return -margins(logits, labels).sum()
+                return cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+
+            def get_influence_tracked_modules(self):
+                return layers
 
             def get_attention_mask(self, batch):
                 return None if collate is None else batch["attention_mask"]
 
         self.folder = tempfile.TemporaryDirectory()
-        task, self.batch_size = Classification(), batch_size
+        task, self.batch_size = CrossEntropy(), batch_size
         self.rows = as_dataset(X, y) if collate is None else X
         self.analyzer = Analyzer(
             "benchmark",
@@ -72,13 +87,13 @@ class Kronfluence:
         )
         return self.analyzer.load_self_scores("self")["all_modules"].numpy()
 
-    def influence(self, X, y, damping=1e-8):
+    def influence(self, X, y=None, damping=1e-8):
         from kronfluence import ScoreArguments
 
         self.analyzer.compute_pairwise_scores(
             "pairs",
             "factors",
-            as_dataset(X, y),
+            X if y is None else as_dataset(X, y),
             self.rows,
             per_device_query_batch_size=len(X),
             per_device_train_batch_size=self.batch_size,

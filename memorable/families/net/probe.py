@@ -90,15 +90,19 @@ def check_output(module: nn.Module, x: Batch, likelihood: Likelihood, n_latent: 
         )
     if not output.requires_grad:
         raise ValueError("The module's output depends on none of its trainable parameters.")
-    step = output.grad_fn
-    while step is not None and step.name().startswith(("View", "Squeeze", "Unsqueeze")):
-        step = step.next_functions[0][0]
-    squashed = step is not None and step.name().startswith(("Softmax", "Sigmoid"))
-    if likelihood.classifies and squashed:
+    if likelihood.classifies and returns_probabilities(output):
         raise ValueError(
             "The module returns probabilities, and MemorableNet needs logits. Remove its final "
             "softmax or sigmoid."
         )
+
+
+def returns_probabilities(output: Tensor) -> bool:
+    """Whether its last step is a softmax or a sigmoid."""
+    step = output.grad_fn
+    while step is not None and step.name().startswith(("View", "Squeeze", "Unsqueeze")):
+        step = step.next_functions[0][0]
+    return step is not None and step.name().startswith(("Softmax", "Sigmoid"))
 
 
 def describe_forward(module: nn.Module, X: Any, likelihood: Likelihood, n_latent: int) -> Network:

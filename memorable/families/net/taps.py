@@ -1,12 +1,13 @@
 """Reading per-row gradients off one ordinary forward and backward pass.
 
-Calls to ``linear``, ``embedding``, convolutions and normalisations are intercepted as functions,
-not hooked as modules. That covers subclasses and shared weights, and other threads see nothing.
+Calls to ``linear``, ``addmm``, ``embedding``, convolutions and normalisations are intercepted as
+functions, not hooked as modules. That covers subclasses and shared weights, and other threads see
+nothing.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ Readers: TypeAlias = dict[Key, Tensor]
 _CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 _ARGUMENTS: dict[Any, tuple[str, ...]] = {
     functional.linear: ("input", "weight", "bias"),
+    torch.addmm: ("bias", "input", "weight"),  # GPT-2's Conv1D, whose weight is ``(I, O)``
     **dict.fromkeys(
         _CONVOLUTIONS, ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
     ),
@@ -32,11 +34,22 @@ _ARGUMENTS: dict[Any, tuple[str, ...]] = {
 }
 
 
+class Call(NamedTuple):
+    """One use of a weight matrix."""
+
+    #: ``(m, I, T)``; or for a lookup, the tokens ``(m, T)``, with -1 for padding.
+    inputs: Tensor
+    #: They were added to the output. Gradients are taken here, safe from in-place activations.
+    zeros: Tensor
+    is_conv: bool
+
+
 class Taps(TorchFunctionMode):
     """Records a forward pass over ``n_rows`` rows, for the parameters that are ``wanted``.
 
-    A tapped call uses its parameters detached. So any gradient that still reaches one of them
-    shows a use that was not recorded.
+    A tapped call uses stand-ins for its parameters. So any gradient that still reaches one of them
+    shows a use that was not recorded. With ``copy_tables=False``, a lookup is recorded as a call,
+    which takes no memory for the tokens that a row lacks.
     """
 
     def __init__(
@@ -45,13 +58,16 @@ class Taps(TorchFunctionMode):
         n_rows: int,
         wanted: Collection[str],
         readers: Readers | None = None,
+        *,
+        copy_tables: bool = True,
     ) -> None:
         super().__init__()
         self._readers = readers or {}
         self._names = {id(p): name for name, p in module.named_parameters() if name in wanted}
-        self._n_rows = n_rows
-        #: For each call: its inputs ``(m, I, T)``, and zeros that were added to its output.
-        self.calls: dict[Key, list[tuple[Tensor, Tensor, bool]]] = defaultdict(list)
+        self._n_rows, self._copy_tables = n_rows, copy_tables
+        self.calls: dict[Key, list[Call]] = defaultdict(list)
+        #: The weights that are stored as ``(I, O)``.
+        self.transposed: set[str] = set()
         #: The parameters of normalisations and embeddings, with one copy for each row.
         self.copies: dict[str, Tensor] = {}
 
@@ -64,16 +80,18 @@ class Taps(TorchFunctionMode):
 
     def _tapped(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         names = _ARGUMENTS.get(func)
-        if names is None or len(args) > len(names):
+        if names is None or len(args) > len(names) or (func is torch.addmm and kwargs):
             return func(*args, **kwargs)
         call = {**dict(zip(names, args, strict=False)), **kwargs}
         x = call["input"]
         if id(call.get("weight")) not in self._names or x.ndim < 2:
             return func(*args, **kwargs)
         if func is functional.embedding and len(x) in (1, self._n_rows):
-            return self._lookup(x, call["weight"], call.get("padding_idx"))
+            return self._copied_lookup(call) if self._copy_tables else self._lookup(call)
         if func is functional.embedding or len(x) % self._n_rows:
             return func(*args, **kwargs)
+        if func is torch.addmm:
+            return self._matrix(func, call) if call["bias"].ndim == 1 else func(*args)
         if func is functional.linear:
             return self._matrix(func, call) if call["weight"].ndim == 2 else func(**call)
         if func in _CONVOLUTIONS:
@@ -84,7 +102,13 @@ class Taps(TorchFunctionMode):
     def _matrix(self, func: Callable[..., Tensor], call: dict[str, Any]) -> Tensor:
         roles = [role for role in ("weight", "bias") if id(call.get(role)) in self._names]
         key = tuple(self._names[id(call[role])] for role in roles)
-        output = func(**{**call, **{role: call[role].detach() for role in roles}})
+        call = {**call, **{role: _stand_in(call[role]) for role in roles}}
+        if func is torch.addmm:
+            self.transposed.add(key[0])
+            output = func(*call.values())
+            func, call = functional.linear, {**call, "weight": call["weight"].T}
+        else:
+            output = func(**call)
         is_conv, m = func in _CONVOLUTIONS, self._n_rows
         x = call["input"].detach()
         if (reader := self._readers.get(key)) is not None:
@@ -99,16 +123,27 @@ class Taps(TorchFunctionMode):
         else:
             x = x.reshape(m, -1, x.shape[-1])
             inputs = torch.cat([x, x.new_ones(m, x.shape[1], len(key) - 1)], 2).mT
-        # Gradients are taken at these zeros, which an in-place activation cannot disturb.
+        return self._record(key, inputs, output, is_conv)
+
+    def _record(self, key: Key, inputs: Tensor, output: Tensor, is_conv: bool) -> Tensor:
         zeros = output.new_zeros(()).expand(output.shape).requires_grad_()
-        self.calls[key].append((inputs, zeros, is_conv))
+        self.calls[key].append(Call(inputs, zeros, is_conv))
         return output + zeros
+
+    def _lookup(self, call: dict[str, Any]) -> Tensor:
+        tokens, table, padding = call["input"], call["weight"], call.get("padding_idx")
+        tokens = tokens.expand(self._n_rows, *tokens.shape[1:])
+        output = functional.embedding(**{**call, "input": tokens, "weight": _stand_in(table)})
+        if padding is not None:
+            tokens = tokens.masked_fill(tokens == padding % len(table), -1)
+        return self._record((self._names[id(table)],), tokens.flatten(1).long(), output, False)
 
     def _own_copies(self, values: Tensor) -> Tensor:
         copies = values.detach().expand(self._n_rows, *values.shape).requires_grad_()
         return self.copies.setdefault(self._names[id(values)], copies)
 
-    def _lookup(self, tokens: Tensor, table: Tensor, padding: int | None) -> Tensor:
+    def _copied_lookup(self, call: dict[str, Any]) -> Tensor:
+        tokens, table, padding = call["input"], call["weight"], call.get("padding_idx")
         rows = torch.arange(self._n_rows, device=tokens.device).reshape(
             -1, *[1] * (tokens.ndim - 1)
         )
@@ -130,6 +165,11 @@ class Taps(TorchFunctionMode):
             values = self._own_copies(values) if id(values) in self._names else values
             output = combine(output, values.reshape(-1, 1, *shape))
         return output.reshape(plain.shape)
+
+
+def _stand_in(parameter: Tensor) -> Tensor:
+    """It asks for a gradient, so that a checkpointed block saves what its second run will save."""
+    return parameter.detach().requires_grad_()
 
 
 def by_position(gradient: Tensor, n_rows: int, is_conv: bool) -> Tensor:

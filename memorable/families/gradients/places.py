@@ -1,0 +1,69 @@
+"""How large the sketches are, and where they are kept."""
+
+import itertools
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+
+from memorable.devices import CPU
+from memorable.families.gradients.attribution import Plan
+from memorable.families.gradients.batches import checksum, collated
+from memorable.families.gradients.block import storage_type
+from memorable.families.gradients.store import Store
+from memorable.families.gradients.trial import Setup, spread
+from memorable.memory import chunks
+from memorable.modules import named_state
+
+# Raise this when anything in a store changes its meaning, so that old folders are passed over.
+_FORMAT = 1
+_SMALLEST, _LARGEST, _MOST_BYTES = 2**14, 2**18, 8e9
+# With a value for so many of a row's multiplications, a block's Gram matrix costs about as much as
+# the passes over its rows.
+_PRODUCTS_PER_VALUE = 100
+# The rows that are read at a time, and those whose losses tell one loss function from another.
+_READ_ROWS, _TELLING_ROWS = 32, 64
+
+
+def sketch_size_for(setup: Setup, n_rows: int) -> int:
+    """What ``"auto"`` means."""
+    wanted = min(setup.products / _PRODUCTS_PER_VALUE, _LARGEST, _MOST_BYTES / 2 / n_rows)
+    return int(max(wanted, _SMALLEST))
+
+
+def stores_for(
+    setups: list[Setup], plan: Plan, folder: str | os.PathLike[str] | None
+) -> list[Store]:
+    """One for each module: in the user's folder, or else in memory if all of them fit there."""
+    reader = setups[0].reader
+    size = min(plan.sketch_size, sum(math.prod(each.shape) for each in reader.matrices))
+    steps = sum(sum(map(len, block)) ** 2 for block in plan.blocks) * reader.precision.itemsize
+    n_bytes = len(plan.rows) * size * storage_type(reader.precision).itemsize + steps
+    if folder is None:
+        fits = n_bytes * len(setups) <= plan.memory
+        stores = [Store() if fits else Store.temporary() for _ in setups]
+    else:
+        parts = chunks(len(plan.rows), 1, _READ_ROWS)
+        data = checksum([checksum(collated(plan.rows[x], CPU, reader.dtype)) for x in parts])
+        stores = [_found(Path(folder).expanduser().resolve(), x, plan, data) for x in setups]
+    missing = sum(max(0, n_bytes - each.n_bytes) for each in stores)
+    stores[0].require_room(missing)
+    return stores
+
+
+def _found(folder: Path, setup: Setup, plan: Plan, data: str) -> Store:
+    """The folder of these weights, rows and settings. A loss is known by its values."""
+    reader = setup.reader
+    layout = [(each.key, each.shape) for each in reader.matrices]
+    settings = (_FORMAT, layout, str(reader.dtype), plan.sketch_size, plan.seed)
+    key = checksum([repr(settings), data, named_state(reader.module)])
+    losses = reader.values(setup.loss, plan.rows[spread(plan.rows, _TELLING_ROWS)])
+    tolerance = 1e-3 if reader.dtype.itemsize >= 4 else 3e-2  # another device rounds otherwise
+    for number in itertools.count():
+        store = Store(folder / f"{key}-{number}")
+        if "losses" not in store and not store.n_bytes:
+            store["losses"] = losses
+        if "losses" in store and np.allclose(store["losses"], losses, tolerance, 1e-6, True):
+            break
+    return store

@@ -1,0 +1,360 @@
+"""Trying a module and its loss on a few rows, to learn how to read it and what to refuse."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from memorable.codec import stored
+from memorable.devices import Array, is_out_of_memory, to_numpy
+from memorable.families.gradients import losses
+from memorable.families.gradients.batches import checksum, lengths
+from memorable.families.gradients.losses import PerRow
+from memorable.families.gradients.reader import Factors, Matrix, Reader, per_row, tapped_uses
+from memorable.families.net.randomness import NOISE, Stream, generator
+from memorable.families.net.taps import Key, Taps
+from memorable.memory import fits_in_memory
+from memorable.modules import recording, trained
+from memorable.samples import Samples
+
+# The rows that are tried, and those among which they are chosen to differ in length.
+_TRIED_ROWS, _SEEN_ROWS = 3, 64
+# Weights that need a backward pass for each row are left out by default below this share.
+_NEGLIGIBLE_SHARE = 0.05
+# A batch takes about this many times what autograd saves of it.
+_COPIES = 3
+# Larger batches are no faster on a CPU.
+_CPU_BATCH_BYTES = 2**28
+
+
+@stored("gradients.setup")
+@dataclass(frozen=True)
+class Setup:
+    """All that is needed to take one module's gradients."""
+
+    reader: Reader
+    loss: PerRow
+    #: The user's own, if they gave one.
+    measure: PerRow | None
+    #: Whether ``losses.class_logits`` applies.
+    classifies: bool
+    #: About the multiplications of one row's forward pass.
+    products: float
+
+    def measured(self, module: nn.Module, batch: Any) -> Tensor:
+        """The user's measure; or else a classifier's margin, or minus the loss."""
+        if self.measure is not None:
+            return self.measure(module, batch)
+        return losses.margin(module, batch) if self.classifies else -self.loss(module, batch)
+
+    def check_measure(self, queries: Samples) -> None:
+        """Refuse a measure of the user's that gives these queries no gradients of their own."""
+        if self.measure is not None:
+            places = _to_try(queries)[-1 if self.reader.batch_length == 0 else 0 :]
+            with Stream(0, NOISE, self.reader.device), recording(), self.reader.lend() as lent:
+                _check_apart(self.reader, lent, self.measure, queries, places, "measure")
+
+    def of(self, module: nn.Module) -> "Setup":
+        """For another module of the same build."""
+        theirs, ours = (
+            {name: x.shape for name, x in each.named_parameters()}
+            for each in (module, self.reader.module)
+        )
+        if different := sorted({name for name, _ in theirs.items() ^ ours.items()}):
+            raise ValueError(
+                f"The modules must have the same build, but differ in {different[:3]}."
+            )
+        return replace(self, reader=replace(self.reader, module=module))
+
+
+def chosen_parameters(module: nn.Module, patterns: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Those whose names match or contain a pattern; by default those that require a gradient."""
+    if patterns is None:
+        if not (names := tuple(trained(module))):
+            raise ValueError(
+                "No parameter requires a gradient, as after loading an adapter for inference. "
+                "Name the weights that were trained, as in parameters='lora_' or parameters='*'."
+            )
+        return names
+    every = list(module.named_parameters(remove_duplicate=False))  # a tied weight has two names
+    chosen = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not isinstance(pattern, str):
+            raise ValueError(f"parameters must be name patterns; got a {type(pattern).__name__}.")
+        wild = pattern if set(pattern) & set("*?[") else f"*{pattern}*"
+        found = {id(x) for name, x in every if fnmatchcase(name, wild) and x.is_floating_point()}
+        if not found:
+            raise ValueError(
+                f"No parameter matches {pattern!r}. Their names are like "
+                f"{[name for name, _ in every[:: max(1, len(every) // 4)]]}."
+            )
+        chosen |= found
+    if not chosen:
+        raise ValueError(
+            "parameters is empty. Pass name patterns, or None for all trained weights."
+        )
+    return tuple(name for name, x in module.named_parameters() if id(x) in chosen)
+
+
+def set_up(
+    module: nn.Module,
+    rows: Samples,
+    loss: PerRow | None,
+    measure: PerRow | None,
+    patterns: str | Sequence[str] | None,
+    device: torch.device,
+    memory: float,
+) -> Setup:
+    """Settle the defaults and the way of reading gradients, or say what the user must change."""
+    places, names = _to_try(rows), chosen_parameters(module, patterns)
+    with Stream(0, NOISE, device), recording():
+        reader, loss = _first_run(module, names, rows[places], loss, device)
+        if len({checksum(reader.batch(rows[spread(rows, _SEEN_ROWS)])) for _ in range(2)}) > 1:
+            raise ValueError(
+                "A row differs each time that it is read, as with random augmentation or masking, "
+                "so it has no effect of its own. Take the random steps out of the dataset and of "
+                "collate_fn, or apply them once beforehand."
+            )
+        singly = isinstance(loss, losses.Reported)
+        places = places[-1:] if singly else places
+        tried = rows[places]
+        n_bytes, products = _cost(reader, loss, tried)
+        with reader.lend() as lent:
+            _check_apart(reader, lent, loss, rows, places, "loss")
+            classifies = losses.classifies(lent, loss, reader.batch(tried))
+            # A fitted row's loss has a gradient with few good digits, and its margin does not.
+            matrices = _matrices(reader, lent, loss, losses.margin if classifies else loss, tried)
+    size = {each: np.prod(each.shape) for each in matrices}
+    loose = sum(size[each] for each in matrices if not each.tapped)
+    if patterns is None and loose < _NEGLIGIBLE_SHARE * sum(size.values()):
+        matrices, loose = tuple(each for each in matrices if each.tapped), 0
+    room = min(memory, _CPU_BATCH_BYTES) if device.type == "cpu" else memory
+    n_rows = room / (_COPIES * (n_bytes + loose * reader.dtype.itemsize) + 1)
+    reader = replace(
+        reader,
+        names=tuple(name for each in matrices for name in each.key),
+        matrices=matrices,
+        batch_length=int(n_rows * lengths(tried[-1:])[0]) * (not singly),
+    )
+    return Setup(reader, loss, measure, classifies, products)
+
+
+def spread(rows: Samples, count: int) -> Array:
+    """At most so many positions, from across the rows."""
+    return np.unique(np.linspace(0, len(rows) - 1, count).astype(int))
+
+
+def _to_try(rows: Samples) -> Array:
+    """A few positions, from a short row to a long one."""
+    seen = spread(rows, _SEEN_ROWS)
+    return seen[np.argsort(lengths(rows[seen]), kind="stable")][spread(rows[seen], _TRIED_ROWS)]
+
+
+def _first_run(
+    module: nn.Module,
+    names: tuple[str, ...],
+    rows: Samples,
+    loss: PerRow | None,
+    device: torch.device,
+) -> tuple[Reader, PerRow]:
+    """Weights in half precision are lent in float32, if there is room and the module allows it."""
+    weights = [each for each in module.parameters() if each.is_floating_point()]
+    own = max(weights, key=Tensor.numel).dtype
+    wide = torch.promote_types(own, torch.float32)
+    roomy = fits_in_memory(2 * wide.itemsize * sum(each.numel() for each in weights), device)
+    dtypes = [own] if wide == own or not roomy else [wide, own]
+    while True:
+        reader = Reader(module, device, dtypes.pop(0), names)
+        try:
+            with reader.lend() as lent:
+                found = loss or losses.default_loss(lent, reader.batch(rows))
+                found(lent, reader.batch(rows[:1] if isinstance(found, losses.Reported) else rows))
+            return reader, found
+        except RuntimeError:
+            if not dtypes:
+                raise
+
+
+def _agree(left: Tensor, right: Tensor, dtype: torch.dtype, *, near_zero: bool = True) -> bool:
+    """Up to rounding; a loss ``near_zero`` is the difference of far larger numbers."""
+    eps = max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps)
+    slack = 8 * eps * near_zero
+    return bool((left - right).norm() <= max(2e-3, eps**0.5) * right.norm() + slack)
+
+
+def _check_apart(
+    reader: Reader, module: nn.Module, function: PerRow, rows: Samples, places: Array, name: str
+) -> None:
+    """Require a finite value for each of these rows, which depends on that row alone."""
+
+    def run(some: Samples) -> Tensor:
+        return per_row(function(module, reader.batch(some)), len(some), name)
+
+    rows = rows[places]
+    together = run(rows)
+    if not together.isfinite().all():
+        raise not_finite(name, places[to_numpy(~together.isfinite())])
+    if not together.requires_grad:
+        raise ValueError(
+            f"The {name} has no gradient in the chosen parameters. Compute it from the module that "
+            "it is handed, with no detach, no_grad or argmax."
+        )
+    if not _agree(run(rows), together, reader.dtype):
+        raise ValueError(
+            f"The {name} is random even in eval mode. Let dropout follow self.training, and keep "
+            "any noise that a row needs in the row itself."
+        )
+    alone, error = None, None
+    try:
+        # Twice over, since a lone row's outputs may be squeezed away.
+        count = min(2, len(rows))
+        alone = torch.stack([run(rows[[row] * count])[0] for row in range(len(rows))])
+    except (RuntimeError, ValueError, IndexError) as caught:
+        if is_out_of_memory(caught):
+            raise
+        error = caught
+    if alone is None or not _agree(alone, together, reader.dtype):
+        raise ValueError(
+            f"A row's {name} depends on the other rows of its batch, so it has no gradient of its "
+            "own. For a contrastive loss, put each row's negatives in the row itself. Keep padding "
+            "out with an attention mask and labels of -100, divide by no count over the batch, "
+            "and give BatchNorm track_running_stats=True."
+        ) from error
+
+
+def not_finite(name: str, rows: Array) -> ValueError:
+    """The error for rows at these positions."""
+    return ValueError(
+        f"The {name} or its gradient is NaN or infinite for rows {sorted(rows.tolist())[:10]}. "
+        "Look for NaN in those rows and in the weights, for the log of 0, and for a mean over a "
+        "row with no labels."
+    )
+
+
+def _cost(reader: Reader, loss: PerRow, rows: Samples) -> tuple[float, float]:
+    """About the bytes that a row's pass holds, and the multiplications of its layers."""
+    saved: dict[int, int] = {}
+    counts = Counter[str]()
+
+    def note(value: Tensor) -> Tensor:
+        if value.layout is torch.strided and value.device.type in ("cpu", "cuda"):
+            saved[value.untyped_storage().data_ptr()] = value.untyped_storage().nbytes()
+        return value.detach()
+
+    def count(layer: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and not any(layer.children()):
+            counts["bytes"] += output.nbytes
+            for weight in layer.parameters() if not isinstance(layer, nn.Embedding) else ():
+                if weight.ndim > 1 and output.ndim > 1:
+                    width = output.shape[-1 if weight.ndim == 2 else 1]
+                    counts["products"] += weight.numel() * output.numel() // width
+
+    with reader.lend() as module, torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        for layer in module.modules():  # the hooks go with the loan
+            layer.register_forward_hook(count)
+        loss(module, reader.batch(rows))
+        for each in module.parameters():
+            note(each)
+        weights = sum(each.nbytes for each in module.parameters())
+    return max(sum(saved.values()) - weights, counts["bytes"]) / len(rows), counts[
+        "products"
+    ] / len(rows)
+
+
+def _matrices(
+    reader: Reader, module: nn.Module, loss: PerRow, sharp: PerRow, rows: Samples
+) -> tuple[Matrix, ...]:
+    """Tap each weight for which that gives what autograd gives, one row at a time."""
+    wanted = {name for name in reader.names if module.get_parameter(name).ndim > 1}
+    layers = (name.rpartition(".")[0] for name in wanted)
+    wanted |= {f"{layer}.bias".lstrip(".") for layer in layers} & set(reader.names)
+    while True:
+        found, wrong = _tapped(reader, module, [sharp] + [loss] * (loss is not sharp), rows, wanted)
+        if not wrong:
+            break
+        wanted -= wrong
+    tapped = {name for each in found for name in each.key}
+    for name in (each for each in reader.names if each not in tapped):
+        weight = module.get_parameter(name)
+        weight = weight.squeeze() if weight.squeeze().ndim else weight.reshape(1)
+        found.append(Matrix((name,), (len(weight), weight[0].numel()), tapped=False))
+    return tuple(found)
+
+
+def _tapped(
+    reader: Reader, module: nn.Module, functions: Sequence[PerRow], rows: Samples, wanted: set[str]
+) -> tuple[list[Matrix], set[str]]:
+    """The matrices that tapping ``wanted`` gives, and the parameters that it gets wrong."""
+    parameters = {name: module.get_parameter(name) for name in sorted(wanted)}
+    runs, transposed = [], set[str]()
+    for function in functions:
+        taps = Taps(module, len(rows), wanted, copy_tables=False)
+        try:
+            with taps:
+                values = per_row(function(module, reader.batch(rows)), len(rows), "loss")
+            uses, stray = tapped_uses(taps, values, parameters)
+        except RuntimeError as error:
+            if is_out_of_memory(error) or not wanted:
+                raise
+            # A lookup that all rows shared now has an axis of rows; or nothing can be tapped.
+            tables = [key for key, x in taps.calls.items() if not x[0].inputs.is_floating_point()]
+            return [], set(tables[-1]) if tables else wanted
+        if stray:
+            return [], set(stray)
+        runs.append(uses)
+        transposed |= taps.transposed
+    keys: list[Key] = list(dict.fromkeys(key for uses in runs for key in uses))
+    counts = Counter(name for key in keys for name in key)
+    if torn := [key for key in keys if len(key) > 1 and max(map(counts.get, key)) > 1]:  # type: ignore[type-var,operator]
+        return [], {key[1] for key in torn}  # a tied weight with a bias at one of its uses
+    matrices = []
+    for key in keys:
+        weight = parameters[key[0]].T if key[0] in transposed else parameters[key[0]]
+        shape = len(weight), weight[0].numel() + len(key) - 1
+        table = any(not x.left.is_floating_point() for uses in runs for x in uses.get(key, []))
+        matrices.append(Matrix(key, shape, transposed=key[0] in transposed, table=table))
+    return matrices, _misread(reader, module, functions[0], rows, matrices, runs[0])
+
+
+def _misread(
+    reader: Reader,
+    module: nn.Module,
+    loss: PerRow,
+    rows: Samples,
+    matrices: list[Matrix],
+    uses: dict[Key, list[Factors]],
+) -> set[str]:
+    """Compares each gradient along a random vector, with each row's taken in a batch of copies."""
+    draws, dtype = generator(0, NOISE), reader.precision
+    names = [name for each in matrices for name in each.key]
+    vectors = [torch.randn(x.shape[1], generator=draws).to(reader.device, dtype) for x in matrices]
+    expected: dict[Matrix, list[Tensor]] = {each: [] for each in matrices}
+    for row in range(len(rows) * bool(names)):
+        count = min(2, len(rows))
+        plain = dict(
+            zip(names, reader.plain(module, loss, rows[[row] * count], names), strict=True)
+        )
+        for each, vector in zip(matrices, vectors, strict=True):
+            parts = [plain[name].to(dtype) for name in each.key]
+            parts[0] = parts[0].T if each.transposed else parts[0]
+            whole = torch.cat([x.reshape(each.shape[0], -1) for x in parts], 1)
+            expected[each].append(whole @ vector / count)
+    wrong = set()
+    for each, vector in zip(matrices, vectors, strict=True):
+        truth = torch.stack(expected[each])
+        found = torch.zeros_like(truth)
+        for left, right in uses.get(each.key, []):
+            assert right is not None
+            along = vector @ right.to(dtype)
+            if left.is_floating_point():
+                found += (left.to(dtype) @ along[..., None])[..., 0]
+            else:
+                found.scatter_add_(1, left.clamp(min=0), along * (left >= 0))
+        if not _agree(found, truth, reader.dtype, near_zero=False):
+            wrong |= set(each.key)
+    return wrong
