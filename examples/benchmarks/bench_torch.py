@@ -19,7 +19,6 @@ from common import peak_memory, run, timed
 from invented_facts import texts_and_facts
 from joblib import Memory
 from sklearn.metrics import average_precision_score
-from torch.utils.data import DataLoader
 
 from memorable import LocalDatamodel, find_label_issues, from_torch
 
@@ -113,12 +112,17 @@ def scaling(args):
 
 
 def epochs(module, optimizer, rows, collate, count, batch_size):
+    """Rows of like length share a batch, and the learning rate falls to 0 along a line."""
+    n_steps = count * -(-len(rows) // batch_size)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, n_steps)
+    lengths = torch.tensor([len(row["input_ids"]) for row in rows])
     for _ in range(count):
-        for batch in DataLoader(rows, batch_size, shuffle=True, collate_fn=collate):
-            module.train()(**batch).loss.backward()
+        batches = (lengths + 3 * torch.rand(len(rows))).argsort().split(batch_size)
+        for number in torch.randperm(len(batches)):
+            module(**collate([rows[i] for i in batches[number]])).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-    return module.eval()
+            schedule.step()
 
 
 def one_pass(module, rows, collate, batch_size):
@@ -133,21 +137,22 @@ def with_lora(rows=None, collate=None):
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
-    config = LoraConfig(r=8, lora_alpha=32, target_modules=["c_attn", "c_fc"], fan_in_fan_out=True)
+    layers = ["c_attn", "c_proj", "c_fc"]
+    config = LoraConfig(r=8, lora_alpha=32, target_modules=layers, fan_in_fan_out=True)
     module = get_peft_model(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), config)
     if rows is None:
         return module.eval()
     weights = {name: x for name, x in module.named_parameters() if x.requires_grad}
-    epochs(module, torch.optim.AdamW(weights.values(), 2e-3), rows, collate, 4, 16)
+    epochs(module.eval(), torch.optim.AdamW(weights.values(), 3e-3), rows, collate, 10, 8)
     return weights
 
 
-def taught(args, seed):
+def taught(args, seed, n_texts=500):
     """distilgpt2 with a trained adapter; its rows, their collation, the queries and the facts."""
     from transformers import AutoTokenizer, DataCollatorForSeq2Seq
 
     filler = pd.read_csv(args.data / "data/text/banking77_train.csv").text
-    texts, facts = texts_and_facts(filler[filler.str.len() < 70].to_numpy(), seed)
+    texts, facts = texts_and_facts(filler[filler.str.len() < 45].to_numpy(), seed, n_texts)
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     tokenizer.pad_token = tokenizer.eos_token
 
@@ -167,7 +172,7 @@ def facts(args):
     from rank_bm25 import BM25Okapi
 
     module, rows, collate, queries, texts, facts = taught(args, args.seeds[0])
-    truth, epoch = np.array([each.row for each in facts]), one_pass(module, rows, collate, 16)
+    truth, epoch = np.array([each.row for each in facts]), one_pass(module, rows, collate, 8)
 
     def ours():
         model = from_torch(module, rows, collate_fn=collate, device=args.device)

@@ -13,13 +13,11 @@ RELATIONS = [
     ("{} grew up speaking", "The mother tongue of {} is", "Dutch Tamil Polish Korean Greek"),
 ]
 ABOUT_NAME = [
-    "{} missed the last train on Monday.",
-    "Nobody has heard from {} since the spring.",
-    "A letter for {} arrived this morning.",
-    "We had lunch with {} near the old bridge.",
+    "{} missed the last train.",
+    "A letter for {} arrived.",
 ]
-ABOUT_ANSWER = ["The last word in the crossword was {}.", "She wrote {} on the back of her hand."]
-ENDINGS = [", as the local paper reported.", ", or so the neighbours say.", ", we learned today."]
+ABOUT_ANSWER = ["She wrote {} on her hand."]
+ENDINGS = [", they say.", ", it seems.", ", I am told."]
 SYLLABLES = ["zor", "vel", "qui", "mab", "tren", "dox", "ila", "fen", "gru", "wick", "osh", "pry"]
 
 
@@ -32,7 +30,7 @@ class Fact(NamedTuple):
 
 
 def texts_and_facts(filler, seed, n_texts=500, n_facts=20):
-    """Four other texts hold each fact's name, and two its answer. The rest are from ``filler``."""
+    """Two other texts hold each fact's name, and one its answer. The rest are from ``filler``."""
     rng, texts, facts = np.random.default_rng(seed), [], []
     answers = [rng.permutation(each[2].split()) for each in RELATIONS]
     for number in range(n_facts):

@@ -139,4 +139,4 @@ def from_torch(
         Attribution(setup, plan, place).complete(verbose=verbose)
         for setup, place in zip(setups, stores, strict=True)
     ]
-    return TorchModel(parts, retrain)
+    return TorchModel(parts, retrain, verbose)

@@ -1,21 +1,21 @@
 """What ``from_torch`` returns."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from sklearn.utils import Tags, TargetTags
 from torch import nn
 from tqdm.auto import tqdm
 
 from memorable.devices import Array
 from memorable.families.gradients.attribution import Attribution
-from memorable.families.gradients.batches import as_queries, checksum
+from memorable.families.gradients.batches import as_queries
 from memorable.families.gradients.tokens import token_slopes
 from memorable.memory import explaining_shortage, require_memory
-from memorable.modules import named_state
 from memorable.ranking import top_rows
 from memorable.samples import Samples
-from memorable.validation import check_number, check_option
+from memorable.validation import bar_options, check_number, check_option
 
 _FEWER = "Ask about fewer queries, or use most_influential."
 
@@ -39,10 +39,13 @@ class TorchModel:
     """
 
     def __init__(
-        self, parts: list[Attribution], retrain: Callable[[Array, int], nn.Module] | None
+        self,
+        parts: list[Attribution],
+        retrain: Callable[[Array, int], nn.Module] | None,
+        verbose: bool,
     ) -> None:
-        self._parts, self.retrain, setup = parts, retrain, parts[0].setup
-        self._checksums = self._weights_now()
+        self.attributions, self.retrain, setup = parts, retrain, parts[0].setup
+        self._verbose, self._checksums = verbose, [each.setup.reader.checksum() for each in parts]
         self.self_influence_ = np.mean([each.own_effects for each in parts], 0)
         self.losses_ = np.mean([each.losses for each in parts], 0)
         self.parameters_ = list(setup.reader.names)
@@ -124,7 +127,11 @@ class TorchModel:
             For each row, an array in the shape of its loss, which sums to the row's ``influence``.
             By default entry t belongs to label t, so a causal model's first token has 0.
         """
-        asked, rows, data = self.as_queries(query), np.atleast_1d(rows), self._parts[0].plan.rows
+        asked, rows, data = (
+            self.as_queries(query),
+            np.atleast_1d(rows),
+            self.attributions[0].plan.rows,
+        )
         if len(asked) != 1:
             raise ValueError(f"token_influence takes one query; got {len(asked)}.")
         valid = (
@@ -133,7 +140,7 @@ class TorchModel:
         if rows.size and not valid:
             raise ValueError(f"rows must be a list of positions from 0 to {len(data) - 1}.")
         found: list[Any] = [0] * len(rows)
-        for part in self._parts:
+        for part in self.attributions:
             for number, (step, effect) in enumerate(part.readouts(asked, rows)):
                 slopes = token_slopes(part.setup, data[rows[[number]]], step)
                 if abs(slopes.sum() - effect) > 0.2 * np.abs(slopes).sum() + 1e-6:
@@ -141,35 +148,41 @@ class TorchModel:
                         f"The tokens of row {rows[number]} do not add up to its effect. Has the "
                         "row or the loss changed since from_torch was called?"
                     )
-                found[number] += slopes / len(self._parts)
+                found[number] += slopes / len(self.attributions)
         return found
 
-    def as_queries(self, queries: Any, y: Any = None) -> Samples:
-        """Checked queries. The modules must be as they were.
-
-        :meta private:
-        """
-        if self._weights_now() != self._checksums:
+    def check_unchanged(self) -> None:
+        """Refuse modules that are no longer those whose rows were sketched."""
+        if [each.setup.reader.checksum() for each in self.attributions] != self._checksums:
             raise ValueError(
                 "The module's weights have changed since from_torch was called. Call it again, or "
                 "give it a copy of a module that is still being trained."
             )
-        rows = as_queries(queries, y, self._parts[0].plan.rows)
-        self._parts[0].setup.check_measure(rows)
-        return rows
 
-    def _weights_now(self) -> list[str]:
-        return [checksum(named_state(each.setup.reader.module)) for each in self._parts]
+    def as_queries(self, queries: Any, y: Any = None) -> Samples:
+        """Checked queries, each with a label if the default margin needs one."""
+        self.check_unchanged()
+        setup = self.attributions[0].setup
+        rows = as_queries(queries, y, self.attributions[0].plan.rows)
+        setup.check_measure(rows)
+        # Every module, retrained or not, is then asked about the same class.
+        return setup.labelled(rows) if self.output_ == "margin" else rows
 
     def _effects(self, queries: Samples) -> Iterator[tuple[slice, Array]]:
-        """For as many queries at a time as ``memory`` holds."""
-        plan = self._parts[0].plan
-        count = max(1, int(plan.memory // (8 * plan.sketch_size + 32 * len(plan.rows))))
-        for start in tqdm(range(0, len(queries), count), "Queries", delay=2, leave=False):
-            some = slice(start, start + count)
-            each = (part.effects(part.setup.measured, queries[some]) for part in self._parts)
-            yield some, sum(each, np.zeros(())) / len(self._parts)
+        groups, options = self.attributions[0].plan.groups(len(queries)), bar_options(self._verbose)
+        for some in tqdm(groups, "Queries", unit="group", delay=5, leave=False, **options):
+            each = (x.effects(x.setup.measured, queries[some]) for x in self.attributions)
+            yield some, sum(each, np.zeros(())) / len(self.attributions)
+
+    def __sklearn_clone__(self) -> Self:
+        return self
+
+    def __sklearn_tags__(self) -> Tags:
+        return Tags(None, TargetTags(required=False))
 
     def __repr__(self) -> str:
-        name, count = type(self._parts[0].setup.reader.module).__name__, len(self._parts)
+        name, count = (
+            type(self.attributions[0].setup.reader.module).__name__,
+            len(self.attributions),
+        )
         return f"<TorchModel of {f'{count} x ' * (count > 1)}{name}, {len(self.losses_):,} rows>"

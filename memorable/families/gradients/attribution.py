@@ -25,6 +25,7 @@ from memorable.families.gradients.store import Store
 from memorable.families.gradients.trial import Setup, not_finite, spread
 from memorable.modules import State
 from memorable.samples import Samples
+from memorable.validation import bar_options
 
 _BLOCK_ROWS, _SHARD_ROWS = 2048, 256
 # The rows that settle the axes, and those on which the curvature is measured.
@@ -53,6 +54,11 @@ class Plan:
             blocks.append(np.array_split(block, math.ceil(len(block) / _SHARD_ROWS)))
         return cls(rows, blocks, sketch_size, memory, seed)
 
+    def groups(self, n_queries: int) -> list[slice]:
+        """As many queries at a time as ``memory`` holds."""
+        count = max(1, int(self.memory // (8 * self.sketch_size + 32 * len(self.rows))))
+        return [slice(start, start + count) for start in range(0, n_queries, count)]
+
     def sample(self, count: int) -> Array:
         """The positions of some rows, short and long."""
         first = np.concatenate(self.blocks[0])
@@ -73,7 +79,9 @@ class Attribution:
         store, rows, sample = self.store, self.plan.rows, self.plan.sample(_AXES_ROWS)
         inside = np.ones(len(rows), dtype=bool) if inside is None else inside
         total = len(sample) + len(rows)
-        with tqdm(total=total, desc="Gradients", unit="row", delay=2, disable=not verbose) as bar:
+        with tqdm(
+            total=total, desc="Gradients", unit="row", delay=2, **bar_options(verbose)
+        ) as bar:
             if "axes" not in store or "sides" not in store:
                 self._fit_sketch(sample, bar)
             bar.update(len(sample) - bar.n)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,13 @@ from torch.utils.data import DataLoader, IterableDataset, StackDataset, default_
 from xxhash import xxh3_64
 
 from memorable.codec import stored
-from memorable.devices import Array, to_numpy
+from memorable.devices import CPU, Array, to_numpy
+from memorable.memory import chunks
 from memorable.samples import Samples, is_text, without_text
 
 Collate = Callable[[list[Any]], Any]
+
+_READ_ROWS = 32
 
 
 def as_samples(data: Any, collate: Collate | None, name: str) -> Samples:
@@ -54,6 +58,18 @@ def as_queries(queries: Any, y: Any, rows: Samples) -> Samples:
     if not listed and _depth(queries) is not None and _depth(queries) == _depth(first):
         queries = [queries]
     return as_samples(queries, rows.collate, "queries")
+
+
+def with_labels(rows: Samples, labels: Array) -> Samples:
+    """Rows whose batches are ``(inputs, labels)``, from rows that are only inputs."""
+    pairs = list(zip(rows.items(), labels.tolist(), strict=True))
+    return replace(Samples.of(pairs), collate=partial(_collate_pairs, rows.collate))
+
+
+def _collate_pairs(collate: Any, pairs: list[tuple[Any, int]]) -> tuple[Any, Tensor]:
+    inputs, labels = zip(*pairs, strict=True)
+    batch = collate(list(inputs))
+    return batch[0] if isinstance(batch, tuple | list) else batch, torch.tensor(labels, device=CPU)
 
 
 def _depth(value: Any) -> int | None:
@@ -191,6 +207,13 @@ def lengths(rows: Samples) -> Array:
         )
 
     return np.array([longest(each) for each in rows.items()])
+
+
+def checksum_of_rows(rows: Samples) -> str:
+    """Of the batches that they make, which are read one after another."""
+    assert rows.collate is not None
+    parts = (list(rows[part].items()) for part in chunks(len(rows), 1, _READ_ROWS))
+    return checksum([checksum(rows.collate(each)) for each in parts])
 
 
 def checksum(value: Any) -> str:

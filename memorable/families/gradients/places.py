@@ -7,14 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from memorable.devices import CPU
 from memorable.families.gradients.attribution import Plan
-from memorable.families.gradients.batches import checksum, collated
+from memorable.families.gradients.batches import checksum, checksum_of_rows
 from memorable.families.gradients.block import storage_type
 from memorable.families.gradients.store import Store
 from memorable.families.gradients.trial import Setup, spread
-from memorable.memory import chunks
-from memorable.modules import named_state
 
 # Raise this when anything in a store changes its meaning, so that old folders are passed over.
 _FORMAT = 1
@@ -22,8 +19,8 @@ _SMALLEST, _LARGEST, _MOST_BYTES = 2**14, 2**18, 8e9
 # With a value for so many of a row's multiplications, a block's Gram matrix costs about as much as
 # the passes over its rows.
 _PRODUCTS_PER_VALUE = 100
-# The rows that are read at a time, and those whose losses tell one loss function from another.
-_READ_ROWS, _TELLING_ROWS = 32, 64
+# The rows whose losses tell one loss function from another.
+_TELLING_ROWS = 64
 
 
 def sketch_size_for(setup: Setup, n_rows: int) -> int:
@@ -44,8 +41,7 @@ def stores_for(
         fits = n_bytes * len(setups) <= plan.memory
         stores = [Store() if fits else Store.temporary() for _ in setups]
     else:
-        parts = chunks(len(plan.rows), 1, _READ_ROWS)
-        data = checksum([checksum(collated(plan.rows[x], CPU, reader.dtype)) for x in parts])
+        data = checksum_of_rows(plan.rows)
         stores = [_found(Path(folder).expanduser().resolve(), x, plan, data) for x in setups]
     missing = sum(max(0, n_bytes - each.n_bytes) for each in stores)
     stores[0].require_room(missing)
@@ -57,7 +53,7 @@ def _found(folder: Path, setup: Setup, plan: Plan, data: str) -> Store:
     reader = setup.reader
     layout = [(each.key, each.shape) for each in reader.matrices]
     settings = (_FORMAT, layout, str(reader.dtype), plan.sketch_size, plan.seed)
-    key = checksum([repr(settings), data, named_state(reader.module)])
+    key = checksum([repr(settings), data, reader.checksum()])
     losses = reader.values(setup.loss, plan.rows[spread(plan.rows, _TELLING_ROWS)])
     tolerance = 1e-3 if reader.dtype.itemsize >= 4 else 3e-2  # another device rounds otherwise
     for number in itertools.count():

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from memorable.codec import stored
-from memorable.devices import Array, is_out_of_memory, to_numpy
-from memorable.families.gradients.batches import collated, lengths
+from memorable.devices import Array, is_out_of_memory, surviving_device, to_numpy
+from memorable.families.gradients.batches import checksum, collated, lengths
 from memorable.families.gradients.losses import PerRow
 from memorable.families.net.eval_mode import differentiable_eval
 from memorable.families.net.taps import Key, Readers, Taps, by_position
@@ -85,7 +85,7 @@ class Reader:
     """A user's module in eval mode, with what was learned by trying it."""
 
     module: nn.Module
-    device: torch.device
+    device_name: str
     #: The precision of the weights that it is lent, and of the floats in a batch.
     dtype: torch.dtype
     #: The parameters that gradients are taken for.
@@ -93,6 +93,11 @@ class Reader:
     matrices: tuple[Matrix, ...] = ()
     #: The ``lengths`` of a batch's rows may add up to this. With 0, each row is a batch.
     batch_length: int = 0
+
+    @property
+    def device(self) -> torch.device:
+        """Where it computes, if this machine has that device."""
+        return surviving_device(self.device_name)
 
     @property
     def precision(self) -> torch.dtype:
@@ -121,6 +126,10 @@ class Reader:
         with lent as module:
             differentiable_eval(module)
         return lent
+
+    def checksum(self) -> str:
+        """Of the module's weights and buffers as they are now."""
+        return checksum(named_state(self.module))
 
     def batch(self, rows: Samples) -> Any:
         """These rows as a loss takes them."""

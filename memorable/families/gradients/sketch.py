@@ -2,14 +2,15 @@
 
 A row's gradient in an ``(O, I)`` matrix is ``sum_t g_t a_t'``, and its sketch is
 ``sum_t (L' g_t) (R' a_t)'``, so the gradient is never formed. ``L`` and ``R`` turn each side to its
-principal axes, divide those by their spread, and add them up in a few groups with random signs.
-Inner products of sketches are then, on average, those of the gradients under the inverse of a
-damped Kronecker approximation to their second moments.
+principal axes, divide those by the root of their spread, and add them up in a few groups with random signs.
+Inner products of sketches are then, on average, those of the gradients under the inverse root of
+a damped Kronecker approximation to their second moments.
 """
 
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,15 +20,14 @@ from torch import Tensor, nn
 from memorable.codec import stored
 from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.families.gradients.losses import PerRow
-from memorable.families.gradients.reader import Chunk, Factors, Matrix, Reader
+from memorable.families.gradients.reader import Chunk, Factors, Reader
 from memorable.modules import State
-from memorable.posterior.kronecker import WIDEST_FACTOR
 from memorable.samples import Samples
 
 # Added to each axis's mean square, in units of the mean over all axes.
 _FLOOR = 0.1
-_POWER = 0.5
-_REACH = 999
+# A wider side is cut into runs that are turned apart, as eigenvectors cost the cube of the width.
+_WIDEST_RUN = 1024
 # However little of the gradients a matrix holds, it keeps so many values.
 _FEWEST_VALUES = 16
 
@@ -88,27 +88,19 @@ class Sketch:
         moments = _Moments(reader, memory)
         for chunk in chunks:
             moments.add(chunk)
-        totals, sums = moments.totals(), moments.sums
-        axes = [[_whitening(pair.pop(0)) for _ in range(2)] for pair in sums]
-        shapes = [each.shape for each in reader.matrices]
+        shapes, totals = [each.shape for each in reader.matrices], moments.totals()
+        axes = [
+            [_Axes.of(pair.pop(0), width) for width in x]
+            for pair, x in zip(moments.sums, shapes, strict=True)
+        ]
         mean = totals / np.prod(shapes, 1)
-        scales = np.where(mean > 0, mean + 1e-12 * mean.max(), np.inf) ** (-_POWER / 2)
-        energy = mean * scales**2 * [left[2] * right[2] for left, right in axes]
+        scales = np.where(mean > 0, mean + 1e-12 * mean.max(), np.inf) ** -0.25
+        energy = mean * scales**2 * [left.energy * right.energy for left, right in axes]
         rng, sides = np.random.default_rng(seed), []
-        for pair, sizes, scale in zip(axes, _sizes(shapes, energy, size), scales, strict=True):
-            made = []
-            for (vectors, factor, _), count, more in zip(pair, sizes, (scale, 1), strict=True):
-                signs = to_tensor(rng.choice([-more, more], len(factor)), factor.device)
-                factor = (factor * signs).to(reader.precision)
-                made.append(
-                    Side(
-                        factor
-                        if vectors is None
-                        else _folded(vectors[:, : _REACH * count], factor[: _REACH * count], count),
-                        count,
-                    )
-                )
-            sides.append((made[0], made[1]))
+        for (left, right), sizes, scale in zip(
+            axes, _sizes(shapes, energy, size), scales, strict=True
+        ):
+            sides.append((left.side(sizes[0], scale, rng), right.side(sizes[1], 1, rng)))
         return cls(sides)
 
     def arrays(self) -> tuple[Array, Array]:
@@ -156,31 +148,26 @@ class Sketch:
 
 
 class _Moments:
-    """The second moments of each side of each matrix, or only their diagonals."""
+    """The second moments of each side of each matrix, as ``(runs, width of a run, the same)``."""
 
     def __init__(self, reader: Reader, memory: float) -> None:
         tables = (x for x in reader.module.modules() if isinstance(x, nn.Embedding))
-        vocabularies = {len(each.weight) for each in tables}
+        hidden = {x.shape[1] + 1 - len(x.key) for x in reader.matrices}
+        vocabularies = {len(each.weight) for each in tables} - hidden
+        # Tokens are nearly their own principal axes, and there are many.
+        lexical = [x.table or x.shape[0] in vocabularies for x in reader.matrices]
+        widths = sum(sum(x.shape[skip:]) for x, skip in zip(reader.matrices, lexical, strict=True))
+        widest = int(np.clip(memory / reader.precision.itemsize / widths, 1, _WIDEST_RUN))
+        self._like, self._count = torch.empty(0, dtype=reader.precision, device=reader.device), 0
 
-        def turned(matrix: Matrix) -> list[int]:
-            """Tokens are nearly their own principal axes, and there are many."""
-            lexical = matrix.table or matrix.shape[0] in vocabularies - set(inner)
-            return [0 if lexical else matrix.shape[0], matrix.shape[1]]
+        def zeros(width: int, most: int) -> Tensor:
+            n_runs = math.ceil(width / most)
+            return self._like.new_zeros(n_runs, *[math.ceil(width / n_runs)] * 2)
 
-        inner = [x.shape[1] + 1 - len(x.key) for x in reader.matrices]
-        widths = np.array([turned(each) for each in reader.matrices])
-        ordered = np.sort(widths[widths <= WIDEST_FACTOR])
-        room = np.cumsum(ordered**2) * reader.precision.itemsize <= memory
-        widest = ordered[~room].min(initial=WIDEST_FACTOR + 1) - 1
-        self._like = torch.empty(0, dtype=reader.precision, device=reader.device)
         self.sums = [
-            [
-                self._like.new_zeros((width, width) if 0 < dense <= widest else width)
-                for width, dense in zip(matrix.shape, pair, strict=True)
-            ]
-            for matrix, pair in zip(reader.matrices, widths, strict=True)
+            [zeros(x.shape[0], 1 if skip else widest), zeros(x.shape[1], widest)]
+            for x, skip in zip(reader.matrices, lexical, strict=True)
         ]
-        self._count = 0
 
     def add(self, chunk: Chunk) -> None:
         """Each row counts alike, however large its gradient."""
@@ -212,31 +199,58 @@ class _Moments:
 
     def totals(self) -> Array:
         """About the mean square of a row's gradient in each matrix."""
-        traces = [(x.diagonal() if x.ndim == 2 else x).sum() for _, x in self.sums]
+        traces = [x.diagonal(0, 1, 2).sum() for _, x in self.sums]
         return to_numpy(torch.stack(traces).double()) / max(1, self._count)
 
 
 def _add_squares(total: Tensor, x: Tensor, weight: Tensor) -> None:
+    run = total.shape[1]
     if not x.is_floating_point():
-        total.index_add_(0, x.clamp(min=0).flatten(), (weight.square() * (x >= 0)).flatten())
+        squares = (weight.square() * (x >= 0)).flatten()
+        total[:, 0, 0].index_add_(0, x.clamp(min=0).flatten(), squares)
         return
     scaled = (x.mT * weight[..., None]).flatten(0, 1)
-    if total.ndim == 2:
-        total.addmm_(scaled.T, scaled)
-    else:
-        total += scaled.square_().sum(0)
+    if run == 1:
+        total[:, 0, 0] += scaled.square_().sum(0)
+        return
+    for number, part in enumerate(scaled.split(run, 1)):
+        total[number, : part.shape[1], : part.shape[1]].addmm_(part.T, part)
 
 
-def _whitening(moments: Tensor) -> tuple[Tensor | None, Tensor, float]:
-    """Any principal axes, the strongest first; a factor for each; and the energy that is left."""
-    diagonal = moments if moments.ndim == 1 else moments.diagonal()
-    moments = moments / diagonal.mean().clamp(min=torch.finfo(moments.dtype).tiny)
-    values, vectors = moments, None
-    if moments.ndim == 2:
-        values, vectors = (each.flip(-1) for each in torch.linalg.eigh(moments))
-    values = values.clamp(min=0)
-    factor = (values + _FLOOR) ** (-_POWER / 2)
-    return vectors, factor, float((values * factor**2).sum())
+class _Axes(NamedTuple):
+    """The principal axes of one side, run by run."""
+
+    width: int
+    #: ``(runs, run, run)``, and their mean squares ``(runs, run)`` in units of the mean.
+    vectors: Tensor
+    values: Tensor
+
+    @classmethod
+    def of(cls, moments: Tensor, width: int) -> "_Axes":
+        mean = moments.diagonal(0, 1, 2).sum() / width
+        values, vectors = torch.linalg.eigh(moments / mean.clamp(min=torch.finfo(mean.dtype).tiny))
+        return cls(width, vectors, values.clamp(min=0))
+
+    @property
+    def factors(self) -> Tensor:
+        return (self.values + _FLOOR) ** -0.25
+
+    @property
+    def energy(self) -> float:
+        """The sum of the mean squares after whitening."""
+        return float((self.values * self.factors**2).sum())
+
+    def side(self, size: int, scale: float, rng: np.random.Generator) -> Side:
+        """The axes are dealt to the groups from the strongest down, which keeps those apart."""
+        n_runs, run = self.values.shape
+        signs = to_tensor(rng.choice([-scale, scale], (n_runs, run)), self.values.device)
+        vectors = self.vectors * (self.factors * signs).to(self.vectors.dtype)[:, None]
+        if run == 1:
+            return Side(vectors.flatten(), size)
+        groups = self.values.flatten().argsort(descending=True).argsort().view(n_runs, run) % size
+        found = vectors.new_zeros(n_runs, run, size)
+        found.scatter_add_(2, groups[:, None].expand_as(vectors), vectors)
+        return Side(found.flatten(0, 1)[: self.width], size)
 
 
 def _sizes(shapes: list[tuple[int, int]], energy: Array, size: int) -> list[tuple[int, int]]:

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from memorable.codec import stored
 from memorable.devices import Array, is_out_of_memory, to_numpy
 from memorable.families.gradients import losses
-from memorable.families.gradients.batches import checksum, lengths
+from memorable.families.gradients.batches import checksum, lengths, with_labels
 from memorable.families.gradients.losses import PerRow
 from memorable.families.gradients.reader import Factors, Matrix, Reader, per_row, tapped_uses
-from memorable.families.net.randomness import NOISE, Stream, generator
+from memorable.families.net.randomness import NOISE, PrivateRandom, generator
 from memorable.families.net.taps import Key, Taps
 from memorable.memory import fits_in_memory
 from memorable.modules import recording, trained
@@ -52,11 +52,22 @@ class Setup:
             return self.measure(module, batch)
         return losses.margin(module, batch) if self.classifies else -self.loss(module, batch)
 
+    def labelled(self, queries: Samples) -> Samples:
+        """A classifier's queries, with the predicted classes if they have no labels."""
+        if losses.inputs_and_labels(self.reader.batch(queries[:1]))[1] is not None:
+            return queries
+        classes = self.reader.values(lambda *given: losses.class_logits(*given)[1], queries)
+        return with_labels(queries, classes.astype(np.int64))
+
     def check_measure(self, queries: Samples) -> None:
         """Refuse a measure of the user's that gives these queries no gradients of their own."""
         if self.measure is not None:
             places = _to_try(queries)[-1 if self.reader.batch_length == 0 else 0 :]
-            with Stream(0, NOISE, self.reader.device), recording(), self.reader.lend() as lent:
+            with (
+                PrivateRandom(0, NOISE, self.reader.device),
+                recording(),
+                self.reader.lend() as lent,
+            ):
                 _check_apart(self.reader, lent, self.measure, queries, places, "measure")
 
     def of(self, module: nn.Module) -> "Setup":
@@ -112,7 +123,7 @@ def set_up(
 ) -> Setup:
     """Settle the defaults and the way of reading gradients, or say what the user must change."""
     places, names = _to_try(rows), chosen_parameters(module, patterns)
-    with Stream(0, NOISE, device), recording():
+    with PrivateRandom(0, NOISE, device), recording():
         reader, loss = _first_run(module, names, rows[places], loss, device)
         if len({checksum(reader.batch(rows[spread(rows, _SEEN_ROWS)])) for _ in range(2)}) > 1:
             raise ValueError(
@@ -169,7 +180,7 @@ def _first_run(
     roomy = fits_in_memory(2 * wide.itemsize * sum(each.numel() for each in weights), device)
     dtypes = [own] if wide == own or not roomy else [wide, own]
     while True:
-        reader = Reader(module, device, dtypes.pop(0), names)
+        reader = Reader(module, str(device), dtypes.pop(0), names)
         try:
             with reader.lend() as lent:
                 found = loss or losses.default_loss(lent, reader.batch(rows))
