@@ -15,6 +15,7 @@ from memorable.datamodel.guides.contract import Guide
 from memorable.datamodel.guides.opinions import FormulaOfEachModel
 from memorable.datamodel.guides.surrogate import SurrogateKernels
 from memorable.datamodel.learner import Learner, Task
+from memorable.datamodel.own_training import ByNumber
 from memorable.datamodel.running.engines import Engine, JoblibEngine, StackedEngine
 from memorable.devices import CPU, resolve_device
 from memorable.estimators.foreign import active_set
@@ -33,6 +34,8 @@ def assemble(
     task: Task, template: Any, *, freeze: bool, joblib: bool
 ) -> tuple[Learner, Guide | None]:
     """Another library's model is cloned, unless one of our fits would be the same model."""
+    if isinstance(task.fitted, ByNumber):
+        return task.fitted.learner(task), FormulaOfEachModel() if freeze else None
     problem = task.problem
     parts = Parts.of(task.fitted, problem.sample_weight, problem.params)
     if freeze and parts.can_freeze:

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from memorable.datamodel.arguments import Problem
 from memorable.datamodel.measurement import measure
+from memorable.datamodel.own_training import by_number
 from memorable.datamodel.report import predict_outputs
 from memorable.datamodel.running.progress import (
     Progress,
@@ -20,6 +21,7 @@ from memorable.datamodel.settings import check_settings
 from memorable.devices import Array
 from memorable.estimators import delegation
 from memorable.estimators.state import VersionedEstimator, all_or_nothing, forget_fit
+from memorable.estimators.torch_model import TorchModel
 from memorable.estimators.unwrap import Parts
 from memorable.samples import with_targets
 from memorable.validation import check_number
@@ -267,6 +269,13 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         self : object
             The fitted estimator. If fitting fails, the estimator is left as it was.
         """
+        if isinstance(given := self.estimator, TorchModel):
+            unused = {"sample_weight": sample_weight, "params": params}
+            inner, X, X_query = by_number(self, X, y, X_query, y_query, **unused)
+            inner.fit(X, np.zeros(len(X)), candidates=candidates, X_query=X_query, groups=groups)
+            self.__dict__ = vars(inner) | self.get_params(deep=False)
+            self.estimator_, self.output_ = given, given.output_
+            return self
         parts = Parts.of(self.estimator, sample_weight, params)
         settings, params, sample_weight = check_settings(self, parts), parts.params, parts.weight
         if self.scoring is not None or not is_classifier(self.estimator):

@@ -74,6 +74,8 @@ def by_number(
     inner = copy.copy(datamodel)
     inner.estimator = ByNumber(contents, (model.retrain, setup.loss, setup.measure))
     inner.estimator.model, inner.estimator.queries, inner.output = model, queries, "latent"
+    if hasattr(inner, "estimator_"):  # for a warm start
+        inner.estimator_ = inner.estimator
     guided = inner.weight_estimator in ("auto", "guided")
     inner.weight_estimator = "guided" if guided else inner.weight_estimator
     if isinstance(inner.paired, str) and inner.paired == "auto":

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from memorable.devices import Array, to_tensor
 from memorable.families.net.eval_mode import evaluating
 from memorable.families.net.network import Network, as_latent, own_dtype
+from memorable.families.net.taps import from_matrix
 from memorable.likelihoods import Likelihood
 from memorable.posterior.kronecker import Kronecker
 from memorable.samples import one_tensor
@@ -157,6 +158,6 @@ def _by_parameter(network: Network, blocks: list[Tensor]) -> Tensor:
     """A diagonal, from the Jacobian's order to that of ``network.weights()``."""
     keys, parts = list(network.layout.matrices), []
     for key, block in zip(keys, blocks, strict=False):
-        matrix = block.reshape(len(network.module.get_parameter(key[0])), -1)
-        parts += [matrix[:, :-1], matrix[:, -1]] if len(key) == 2 else [matrix]  # a bias is last
+        matrix = block.reshape(network.layout.shape(network.module, key))
+        parts += from_matrix(matrix, key, transposed=key[0] in network.layout.transposed)
     return torch.cat([part.flatten() for part in [*parts, *blocks[len(keys) :]]])

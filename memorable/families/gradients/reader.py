@@ -13,7 +13,7 @@ from memorable.devices import Array, is_out_of_memory, surviving_device, to_nump
 from memorable.families.gradients.batches import checksum, collated, lengths
 from memorable.families.gradients.losses import PerRow
 from memorable.families.net.eval_mode import differentiable_eval
-from memorable.families.net.taps import Key, Readers, Taps, by_position
+from memorable.families.net.taps import Key, Readers, Taps, by_position, from_matrix
 from memorable.memory import CHUNK_VALUES
 from memorable.modules import Holding, State, named_state, recording
 from memorable.samples import Samples
@@ -45,9 +45,9 @@ class Matrix:
 
     def split(self, values: Tensor, module: nn.Module) -> State:
         """Such a matrix, in the shapes of the parameters."""
-        weight = values[:, : self.shape[1] + 1 - len(self.key)]
-        parts = (weight.T if self.transposed else weight, values[:, -1])
-        named = zip(self.key, parts, strict=False)
+        named = zip(
+            self.key, from_matrix(values, self.key, transposed=self.transposed), strict=True
+        )
         return {name: each.reshape(module.get_parameter(name).shape) for name, each in named}
 
 

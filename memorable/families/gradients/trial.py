@@ -17,7 +17,7 @@ from memorable.families.gradients.batches import checksum, lengths, with_labels
 from memorable.families.gradients.losses import PerRow
 from memorable.families.gradients.reader import Factors, Matrix, Reader, per_row, tapped_uses
 from memorable.families.net.randomness import NOISE, PrivateRandom, generator
-from memorable.families.net.taps import Key, Taps
+from memorable.families.net.taps import Key, Taps, as_matrices, matrix_shape
 from memorable.memory import fits_in_memory
 from memorable.modules import recording, trained
 from memorable.samples import Samples
@@ -325,8 +325,7 @@ def _tapped(
         return [], {key[1] for key in torn}  # a tied weight with a bias at one of its uses
     matrices = []
     for key in keys:
-        weight = parameters[key[0]].T if key[0] in transposed else parameters[key[0]]
-        shape = len(weight), weight[0].numel() + len(key) - 1
+        shape = matrix_shape(module, key, transposed)
         table = any(not x.left.is_floating_point() for uses in runs for x in uses.get(key, []))
         matrices.append(Matrix(key, shape, transposed=key[0] in transposed, table=table))
     return matrices, _misread(reader, module, functions[0], rows, matrices, runs[0])
@@ -351,9 +350,8 @@ def _misread(
             zip(names, reader.plain(module, loss, rows[[row] * count], names), strict=True)
         )
         for each, vector in zip(matrices, vectors, strict=True):
-            parts = [plain[name].to(dtype) for name in each.key]
-            parts[0] = parts[0].T if each.transposed else parts[0]
-            whole = torch.cat([x.reshape(each.shape[0], -1) for x in parts], 1)
+            parts = [plain[name].to(dtype)[None] for name in each.key]
+            whole = as_matrices(parts, transposed=each.transposed)[0]
             expected[each].append(whole @ vector / count)
     wrong = set()
     for each, vector in zip(matrices, vectors, strict=True):

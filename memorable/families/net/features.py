@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from memorable.families.net.network import Layout, Network
+from memorable.families.net.network import Network
 from memorable.rows import Rows
 
 
@@ -15,7 +15,7 @@ def last_hidden(network: Network, X: Rows) -> Tensor:
     With no such matrix, the latent stands in."""
     if not network.layout.matrices:
         return network.latent(X)
-    head = replace(network, layout=Layout(dict(list(network.layout.matrices.items())[-1:])))
+    head = replace(network, layout=network.layout.last())
     directions = torch.arange(1, network.n_latent + 1, device=network.device).expand(
         X.shape[0], 1, -1
     )

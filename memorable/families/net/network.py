@@ -14,7 +14,7 @@ from memorable.codec import stored
 from memorable.devices import CPU, kept, move
 from memorable.families.net.eval_mode import differentiable_eval
 from memorable.families.net.inputs import as_inputs, near
-from memorable.families.net.taps import Key, Readers, Taps, by_position
+from memorable.families.net.taps import Key, Readers, Taps, by_position, matrix_shape
 from memorable.memory import CHUNK_VALUES, chunks, free_bytes
 from memorable.modules import Holding, State, named_state, recording, trained
 from memorable.posterior.jacobians import JacobianMap, Layer, joined
@@ -74,6 +74,16 @@ class Layout:
     vectorized: bool = True
     #: Embedding tables that are trained, but too large to have a gradient for each row.
     left_out: tuple[str, ...] = ()
+    #: The weights among ``matrices`` that are stored as ``(I, O)``.
+    transposed: tuple[str, ...] = ()
+
+    def shape(self, module: nn.Module, key: Key) -> tuple[int, int]:
+        """``(O, I)`` of one of the ``matrices``."""
+        return matrix_shape(module, key, self.transposed)
+
+    def last(self) -> "Layout":
+        """Only the matrix that is used last."""
+        return Layout(dict(list(self.matrices.items())[-1:]), transposed=self.transposed)
 
     @property
     def tapped(self) -> list[str]:
@@ -222,12 +232,12 @@ class Network(JacobianMap):
     def _n_inputs(self, key: Key) -> int:
         if self.readers is not None:
             return self.readers[key].shape[1]
-        return self.module.get_parameter(key[0])[0].numel() + len(key) - 1
+        return self.layout.shape(self.module, key)[1]
 
     def _values_per_row(self, n_directions: int, *, formed: bool) -> int:
         total = 2 * self.width
         for key, positions in self.layout.matrices.items():
-            n_out = len(self.module.get_parameter(key[0]))
+            n_out = self.layout.shape(self.module, key)[0]
             n_in = self._n_inputs(key)
             total += positions * (n_directions * n_out + n_in)
             total += n_directions * n_out * n_in * (formed and positions > 1)
@@ -263,11 +273,11 @@ class Network(JacobianMap):
 
         layers = []
         for key, positions in self.layout.matrices.items():
-            weight = module.get_parameter(key[0])
+            n_out = self.layout.shape(module, key)[0]
             grads = [
                 torch.stack([by_position(each, m, is_conv) for each in gradients_of(zeros)], 1)
                 for _, zeros, is_conv in taps.calls[key]
-            ] or [along.new_zeros(m, size, len(weight), 1)]
+            ] or [along.new_zeros(m, size, n_out, 1)]
             inputs = [each[0] for each in taps.calls[key]]
             inputs = inputs or [along.new_zeros(m, self._n_inputs(key), 1)]
             both = (joined(each, -1).to(along.dtype) for each in (grads, inputs))

@@ -24,7 +24,7 @@ from memorable.families.net.network import (
 )
 from memorable.families.net.randomness import NOISE, PrivateRandom, generator
 from memorable.families.net.recipe import Recipe
-from memorable.families.net.taps import Taps
+from memorable.families.net.taps import Taps, as_matrices
 from memorable.fit import Data
 from memorable.likelihoods import Likelihood
 from memorable.modules import recording, trained
@@ -320,7 +320,7 @@ def _try_taps(
             raise
         return network.layout, {[*taps.copies][-1]}
     matrices = {key: sum(each[0].shape[2] for each in calls) for key, calls in taps.calls.items()}
-    layout = Layout(matrices, tuple(taps.copies))
+    layout = Layout(matrices, tuple(taps.copies), transposed=tuple(sorted(taps.transposed)))
     names = layout.tapped
     if not names:
         return layout, set()
@@ -336,8 +336,11 @@ def _try_taps(
     kinds = [call[1].dtype for calls in taps.calls.values() for call in calls]  # under autocast
     for position, group in enumerate(groups):
         found = torch.cat([chunk[position].dense() for chunk in chunks])
-        n_out = len(module.get_parameter(group[0])) if group in matrices else 1
-        expected = torch.cat([truth[name].reshape(len(rows), n_out, -1) for name in group], 2)
+        expected = torch.cat([truth[name] for name in group], 2)
+        if group in matrices:
+            shapes = [(len(rows), *module.get_parameter(name).shape) for name in group]
+            parts = [truth[name].view(shape) for name, shape in zip(group, shapes, strict=True)]
+            expected = as_matrices(parts, transposed=group[0] in layout.transposed)
         if not _agree(found.flatten(1), expected.flatten(1), *kinds):
             wrong |= set(group)
     return layout, wrong

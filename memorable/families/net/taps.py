@@ -172,6 +172,25 @@ def _stand_in(parameter: Tensor) -> Tensor:
     return parameter.detach().requires_grad_()
 
 
+def matrix_shape(module: nn.Module, key: Key, transposed: Collection[str]) -> tuple[int, int]:
+    """``(O, I)``, with a last column for any bias."""
+    weight = module.get_parameter(key[0])
+    rows = weight.T if key[0] in transposed else weight
+    return len(rows), rows[0].numel() + len(key) - 1
+
+
+def as_matrices(parts: list[Tensor], *, transposed: bool) -> Tensor:
+    """Values ``(m, *shape)`` for a weight and any bias, as ``(m, O, I)``."""
+    weight = parts[0].mT if transposed else parts[0]
+    return torch.cat([each.reshape(*weight.shape[:2], -1) for each in (weight, *parts[1:])], 2)
+
+
+def from_matrix(matrix: Tensor, key: Key, *, transposed: bool) -> list[Tensor]:
+    """The reverse for one ``(O, I)``: the flat values of the weight and of any bias."""
+    weight = matrix[:, : matrix.shape[1] + 1 - len(key)]
+    return [(weight.T if transposed else weight).flatten(), matrix[:, -1]][: len(key)]
+
+
 def by_position(gradient: Tensor, n_rows: int, is_conv: bool) -> Tensor:
     """The gradient at a tapped call's output, as ``(m, O, T)``."""
     if not is_conv:

@@ -30,15 +30,14 @@ def last_layer(network: Network, X: Array) -> Layout:
             "hessian='last_layer' needs a Linear or convolution layer with trainable weights, and "
             "this module has none. Use hessian='kron' or 'exact'."
         )
-    return Layout(dict([list(layout.matrices.items())[-1]]))
+    return layout.last()
 
 
 def weaker_layers(module: nn.Module, layout: Layout, *, factored: bool) -> dict[str, str]:
     """The layers that get less than two Kronecker factors, and what they get, in module order."""
     found = dict.fromkeys(layout.names, "diagonal") | dict.fromkeys(layout.left_out, "left out")
     for key in layout.matrices if factored else ():
-        weight = module.get_parameter(key[0])
-        sides = (len(weight), weight[0].numel() + len(key) - 1)
+        sides = layout.shape(module, key)
         kept = ("diagonal", "one factor", "")[sum(side <= WIDEST_FACTOR for side in sides)]
         found |= dict.fromkeys(key, kept)
     return named_layers(module, found)

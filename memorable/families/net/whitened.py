@@ -147,8 +147,7 @@ def _sampled(chunk: list[Layer], n_rows: int) -> list[tuple[Tensor, Tensor, Tens
 def _rank(network: Network) -> int:
     """The most axes for each side of a shared layer. Convolutions are fastest in eights."""
     keys = [key for key, positions in network.layout.matrices.items() if positions > 1]
-    weights = [network.module.get_parameter(key[0]) for key in keys]
-    sides, rank = [(len(each), each[0].numel() + 1) for each in weights], _THIN_AXES
+    sides, rank = [network.layout.shape(network.module, key) for key in keys], _THIN_AXES
     while rank > 1 and sum(min(a, rank) * min(b, rank) for a, b in sides) > _KEPT_VALUES:
         rank -= 8 if rank > 32 else 1
     return rank
