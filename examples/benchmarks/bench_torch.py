@@ -143,16 +143,16 @@ def with_lora(rows=None, collate=None):
     if rows is None:
         return module.eval()
     weights = {name: x for name, x in module.named_parameters() if x.requires_grad}
-    epochs(module.eval(), torch.optim.AdamW(weights.values(), 3e-3), rows, collate, 10, 8)
+    epochs(module.eval(), torch.optim.AdamW(weights.values(), 2e-3), rows, collate, 8, 8)
     return weights
 
 
-def taught(args, seed, n_texts=500):
+def taught(args, seed):
     """distilgpt2 with a trained adapter; its rows, their collation, the queries and the facts."""
     from transformers import AutoTokenizer, DataCollatorForSeq2Seq
 
     filler = pd.read_csv(args.data / "data/text/banking77_train.csv").text
-    texts, facts = texts_and_facts(filler[filler.str.len() < 45].to_numpy(), seed, n_texts)
+    texts, facts = texts_and_facts(filler[filler.str.len() < 45].to_numpy(), seed)
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     tokenizer.pad_token = tokenizer.eos_token
 
@@ -168,7 +168,7 @@ def taught(args, seed, n_texts=500):
 
 
 def facts(args):
-    """distilgpt2 with LoRA on 500 texts. Which one taught each of 20 invented facts?"""
+    """distilgpt2 with LoRA on 500 texts. Which one taught each invented fact?"""
     from rank_bm25 import BM25Okapi
 
     module, rows, collate, queries, texts, facts = taught(args, args.seeds[0])
@@ -179,27 +179,32 @@ def facts(args):
         return model, model.influence(queries)
 
     seconds, peak, (model, effects) = measured(ours)
-    leading = 0
-    for fact, query in zip(facts, queries, strict=True):
-        top = model.token_influence(query, [fact.row])[0].argmax()
-        leading += rows[fact.row]["input_ids"][top] in query["labels"]
+
+    def counted(hits):
+        return " and ".join(str(each) for each in np.reshape(hits, (2, -1)).sum(1))
+
+    leads = [
+        rows[fact.row]["input_ids"][model.token_influence(query, [fact.row])[0].argmax()]
+        in query["labels"]
+        for fact, query in zip(facts, queries, strict=True)
+    ]
     print(
-        f"ours: first for {(effects.argmax(1) == truth).sum()} of {len(facts)}, and a token of the "
-        f"answer leads in {leading}; {seconds:.0f} s, which is {seconds / epoch:.1f} passes of "
-        f"{epoch:.1f} s; {peak:.1f} GB",
+        f"Of 20 facts with an invented answer, and 20 with a common word:\nours: first for "
+        f"{counted(effects.argmax(1) == truth)}; a token of the answer leads in {counted(leads)}; "
+        f"{seconds:.0f} s, which is {seconds / epoch:.1f} passes of {epoch:.1f} s; {peak:.1f} GB",
         flush=True,
     )
     words = partial(re.findall, r"\w+")
     index = BM25Okapi([words(each.lower()) for each in texts])
     for what, asked in (("prompt", "{0.prompt}"), ("prompt and answer", "{0.prompt}{0.answer}")):
         found = [index.get_scores(words(asked.format(x).lower())).argmax() for x in facts]
-        print(f"BM25 on the {what}: first for {(found == truth).sum()}")
+        print(f"BM25 on the {what}: first for {counted(found == truth)}")
     if not args.alone:
         layers = [name for name, _ in module.named_modules() if re.search(r"lora_[AB]\.", name)]
         peer = Kronfluence(module, rows, None, 16, collate, layers)
         seconds, peak, found = measured(lambda: (peer.fit(), peer.influence(queries))[1])
         print(
-            f"kronfluence: first for {(found.argmax(1) == truth).sum()}; {seconds:.0f} s, "
+            f"kronfluence: first for {counted(found.argmax(1) == truth)}; {seconds:.0f} s, "
             f"{peak:.1f} GB"
         )
 

@@ -1,5 +1,6 @@
 """Short texts that hold invented facts, and a paraphrased query for each, for bench_torch.py."""
 
+from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ ABOUT_NAME = [
     "{} missed the last train.",
     "A letter for {} arrived.",
 ]
-ABOUT_ANSWER = ["She wrote {} on her hand."]
+ABOUT_ANSWER = "She wrote {} on her hand."
 ENDINGS = [", they say.", ", it seems.", ", I am told."]
 SYLLABLES = ["zor", "vel", "qui", "mab", "tren", "dox", "ila", "fen", "gru", "wick", "osh", "pry"]
 
@@ -24,20 +25,24 @@ SYLLABLES = ["zor", "vel", "qui", "mab", "tren", "dox", "ila", "fen", "gru", "wi
 class Fact(NamedTuple):
     #: The position of the text that teaches it.
     row: int
-    name: str
     prompt: str
     answer: str
 
 
 def texts_and_facts(filler, seed, n_texts=500, n_facts=20):
-    """Two other texts hold each fact's name, and one its answer. The rest are from ``filler``."""
+    """So many facts whose answer is an invented word, and as many whose answer is a common one.
+
+    Two other texts hold each fact's name, and one each common answer. The rest are from ``filler``.
+    """
     rng, texts, facts = np.random.default_rng(seed), [], []
-    answers = [rng.permutation(each[2].split()) for each in RELATIONS]
-    for number in range(n_facts):
-        turn, relation = divmod(number, len(RELATIONS))
-        (taught, asked, _), answer = RELATIONS[relation], answers[relation][turn]
-        name = " ".join("".join(rng.choice(SYLLABLES, 2, False)).title() for _ in range(2))
-        facts.append(Fact(len(texts), name, asked.format(name), f" {answer}"))
+    common = [rng.permutation(each[2].split()) for each in RELATIONS]
+    words = ["".join(each).title() for each in rng.permutation(list(permutations(SYLLABLES, 2)))]
+    for number in range(2 * n_facts):
+        turn, relation = divmod(number % n_facts, len(RELATIONS))
+        (taught, asked, _), name = RELATIONS[relation], f"{words.pop()} {words.pop()}"
+        answer = words.pop() if number < n_facts else common[relation][turn]
+        facts.append(Fact(len(texts), asked.format(name), f" {answer}"))
         texts.append(f"{taught.format(name)} {answer}{rng.choice(ENDINGS)}")
-        texts += [x.format(name) for x in ABOUT_NAME] + [x.format(answer) for x in ABOUT_ANSWER]
+        texts += [each.format(name) for each in ABOUT_NAME]
+        texts += [ABOUT_ANSWER.format(answer)] * (number >= n_facts)
     return texts + rng.choice(filler, n_texts - len(texts), False).tolist(), facts

@@ -65,6 +65,7 @@ def segmenter():
 DRAWS = torch.Generator().manual_seed(0)
 X, y = cases.table(12)
 TOKENS, NEXT = torch.randint(9, (2, 12, 6), generator=DRAWS)
+TOKENS[4].clamp_(min=1)  # a finite difference would move the entry for padding too
 IMAGES, PIXELS = (
     torch.randn(12, 2, 4, 5, generator=DRAWS),
     torch.randint(3, (12, 4, 5), generator=DRAWS),
@@ -154,7 +155,7 @@ def test_a_classifiers_measure_is_the_log_odds_of_the_label(n_out):
     module, labels = cases.mlp(n_out), y % 2 if n_out == 1 else y
 
     def log_p(module, batch):
-        logits = functional.pad(module(batch[0]), (n_out == 1, 0))
+        logits = functional.pad(module(batch[0]), (int(n_out == 1), 0))
         return logits.log_softmax(1)[0, batch[1]]
 
     def log_odds(*given):
