@@ -7,8 +7,10 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
+from memorable.applications.torch_jobs import ORIGIN, labels_of
 from memorable.datamodel import LocalDatamodel
 from memorable.devices import Array
+from memorable.estimators.torch_model import TorchModel
 from memorable.estimators.unwrap import Parts, by_position, unwrap
 from memorable.fit import HasEffects, require
 from memorable.ranking import top_rows
@@ -37,7 +39,8 @@ def explain_prediction(
     Parameters
     ----------
     estimator : estimator, Pipeline or LocalDatamodel
-        Any classifier or regressor. Its ``influence`` is used. If it is not fitted, a clone
+        Any classifier or regressor, or a model from :func:`~memorable.from_torch`.
+        Its ``influence`` is used. If it is not fitted, a clone
         is fitted on ``X`` and ``y``. Or a fitted :class:`~memorable.LocalDatamodel` around any
         estimator, whose ``weights_`` are used.
     X, y : array-like, default=None
@@ -85,6 +88,14 @@ def explain_prediction(
             [_from_datamodel(estimator, X, y, at, k, target) for at in queries], queries
         )
         table.attrs |= {"method": "retraining", "fidelity": estimator.fidelity_}
+        return table
+    if isinstance(estimator, TorchModel):
+        effects, labels = estimator.influence(query, y_query), labels_of(estimator)
+        columns = ({**labels, "effect": _one_target(each, target)} for each in effects)
+        every = np.arange(effects.shape[1])
+        tables = [_both_sides(every, None, each, estimator.output_, k) for each in columns]
+        table = _together(tables, range(len(tables)))
+        table.attrs |= ORIGIN
         return table
     subject = unwrap(estimator, X, y)
     rows, classifies = subject.queries(query), subject.fit.likelihood.classifies
@@ -143,7 +154,9 @@ def _from_datamodel(
             "This datamodel has weights for groups, not rows. Read weights_[query] beside groups_."
         )
     rows, index = datamodel.candidates_, row_index(X)
-    if (parts := Parts.of(datamodel.estimator_)).can_freeze:
+    if isinstance(model := datamodel.estimator_, TorchModel):
+        X, y = None, labels_of(model).get("label")
+    elif (parts := Parts.of(model)).can_freeze:
         subject = unwrap(parts, X, y)
         y, index = subject.fit.data.y, subject.index
     for name, given in (("X", X), ("y", y)):

@@ -16,8 +16,10 @@ from memorable.applications.labels.folds import (
 )
 from memorable.applications.labels.judgement import Judgement
 from memorable.applications.labels.one_fit import judge_fit
+from memorable.applications.torch_jobs import held_out_probabilities
 from memorable.devices import Array
 from memorable.estimators.pipelines import ending_in
+from memorable.estimators.torch_model import TorchModel
 from memorable.estimators.unwrap import Parts, Subject, by_position, unwrap
 from memorable.fit import HasPosterior, require
 from memorable.ranking import top_rows
@@ -109,6 +111,8 @@ def find_label_issues(
     7            2                0
     """
     check_number("threshold", threshold, also=[None])
+    if isinstance(estimator, TorchModel) and pred_probs is None:
+        X, (y, pred_probs) = None, held_out_probabilities(estimator, y, cv, params)
     X, y = with_targets(X, y)
     if pred_probs is None:
         return _from_estimator(Parts.of(estimator, params=params), X, y, cv, threshold)

@@ -6,6 +6,8 @@ import numpy as np
 from sklearn.metrics import get_scorer_names
 
 from memorable.applications.scorer_metric import ScorerMetric
+from memorable.applications.torch_jobs import metric_table
+from memorable.estimators.torch_model import TorchModel
 from memorable.estimators.unwrap import by_position, unwrap
 from memorable.fit import HasEffects, require
 from memorable.fit.diagnostics import as_table
@@ -27,7 +29,7 @@ def metric_influence(
     y: Any = None,
     *,
     X_test: Any,
-    y_test: Any,
+    y_test: Any = None,
     metric: Any = "loss",
     groups: Any = None,
     refine: bool = False,
@@ -41,6 +43,7 @@ def metric_influence(
     ----------
     estimator : estimator or Pipeline
         Any classifier or regressor. If it is not fitted, a clone is fitted on ``X`` and ``y``.
+        Or a model from :func:`~memorable.from_torch`, whose groups are the sums of their rows.
     X, y : array-like, default=None
         The training rows and their labels or targets. A fitted Pipeline needs ``X`` only to know
         the index of your DataFrame.
@@ -89,6 +92,11 @@ def metric_influence(
     >>> table.row.iloc[0].item()
     2
     """
+    table: pd.DataFrame
+    if isinstance(estimator, TorchModel):
+        unused = {"refine": refine, "sample_weight_test": sample_weight_test}
+        table = metric_table(estimator, X_test, y_test, metric, groups, **unused)
+        return table
     scores = isinstance(metric, str) and metric in get_scorer_names()
     if not (scores or callable(metric) or (isinstance(metric, str) and metric in METRICS)):
         raise ValueError(
@@ -104,7 +112,6 @@ def metric_influence(
     given = queries, y_test, metric, sample_weight_test
     measure = ScorerMetric.named(subject, *given) if scores else Metric.of(fit, *given)
     sign, able = -1 if scores else 1, require(fit, HasEffects)
-    table: pd.DataFrame
     if groups is None:
         effects = row_effects(able, queries, measure)
         order = top_rows(sign * effects, len(effects))

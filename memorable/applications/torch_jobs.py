@@ -1,16 +1,62 @@
 """What the jobs need of a model from ``from_torch``."""
 
 from typing import Any
+from warnings import catch_warnings
 
 import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, softmax
 from torch import Tensor, nn
 
+from memorable.devices import Array
+from memorable.estimators.ridge import MemorableRidge
 from memorable.estimators.torch_model import TorchModel
 from memorable.estimators.unwrap import by_position
+from memorable.exceptions import UnreliableScoresWarning, name_rows
 from memorable.families.gradients import losses
+from memorable.families.gradients.features import features_and_labels
 from memorable.fit.diagnostics import as_table
 from memorable.fit.groups import Groups
 from memorable.ranking import top_rows
+
+#: As ``HasEffects.origin``.
+ORIGIN = {"method": "formula", "fidelity": np.nan}
+
+
+def labels_of(model: TorchModel) -> dict[str, Array]:
+    """A column of the training rows' labels, for a classifier."""
+    first = model.attributions[0]
+    return {"label": first.setup.labels(first.plan.rows)} if first.setup.classifies else {}
+
+
+def held_out_probabilities(model: TorchModel, y: Any, cv: Any, params: Any) -> tuple[Array, Array]:
+    """A classifier's labels, and what a ridge regression of the other rows' predicts for each.
+
+    It regresses on all the layers' features, since the last ones have learned the wrong labels.
+    """
+    first = model.attributions[0]
+    if not first.setup.classifies:
+        raise ValueError(
+            "find_label_issues needs a classifier with one label for each row. For any other "
+            "model, look at the rows with the highest self_influence_."
+        )
+    if cv is not None or params is not None:
+        raise ValueError(
+            "A model from from_torch is not refitted here, so it takes no cv or params."
+        )
+    model.check_unchanged()
+    features, labels, n_classes = features_and_labels(first.setup.reader, first.plan.rows)
+    if (labels < 0).any():
+        raise ValueError(f"Every row needs a label, and {name_rows(labels < 0)} has -100.")
+    if y is not None and not np.array_equal(np.ravel(y), labels):
+        raise ValueError("y is not the labels that from_torch was given. Leave out X and y.")
+    targets = labels[:, None] == np.arange(n_classes)
+    with catch_warnings(action="ignore", category=UnreliableScoresWarning):  # of high leverage
+        scores = MemorableRidge("loo").fit(features, targets.astype(float)).loo_predict()
+    sharpness = minimize_scalar(
+        lambda log: -log_softmax(np.exp(log) * scores, 1)[targets].mean(), bounds=(-3, 5)
+    ).x
+    return labels, softmax(np.exp(sharpness) * scores, 1)
 
 
 def _error(module: nn.Module, batch: Any) -> Tensor:
@@ -38,7 +84,10 @@ def metric_table(
     effects = np.mean(totals, 0) / len(queries)
     if found is None:
         order = top_rows(effects, n)
-        return by_position(order, None, {"effect": effects[order]})
-    effects = np.bincount(found.codes, effects)
-    order = top_rows(effects, len(effects))
-    return as_table({"group": found.labels[order], "effect": effects[order]}, order)
+        table = by_position(order, None, {"effect": effects[order]})
+    else:
+        effects = np.bincount(found.codes, effects)
+        order = top_rows(effects, len(effects))
+        table = as_table({"group": found.labels[order], "effect": effects[order]}, order)
+    table.attrs |= ORIGIN
+    return table

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from memorable.datamodel.arguments import Problem
 from memorable.datamodel.measurement import measure
-from memorable.datamodel.own_training import by_number
+from memorable.datamodel.own_training import fitted_state
 from memorable.datamodel.report import predict_outputs
 from memorable.datamodel.running.progress import (
     Progress,
@@ -269,12 +269,10 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         self : object
             The fitted estimator. If fitting fails, the estimator is left as it was.
         """
-        if isinstance(given := self.estimator, TorchModel):
+        if isinstance(self.estimator, TorchModel):
+            rows = {"candidates": candidates, "groups": groups}
             unused = {"sample_weight": sample_weight, "params": params}
-            inner, X, X_query = by_number(self, X, y, X_query, y_query, **unused)
-            inner.fit(X, np.zeros(len(X)), candidates=candidates, X_query=X_query, groups=groups)
-            self.__dict__ = vars(inner) | self.get_params(deep=False)
-            self.estimator_, self.output_ = given, given.output_
+            self.__dict__ = fitted_state(self, (X, y), (X_query, y_query), rows, unused)
             return self
         parts = Parts.of(self.estimator, sample_weight, params)
         settings, params, sample_weight = check_settings(self, parts), parts.params, parts.weight

@@ -51,12 +51,29 @@ class ByNumber(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         )
 
 
-def by_number(
-    datamodel: Any, X: Any, y: Any, X_query: Any, y_query: Any, **unused: Any
-) -> tuple[Any, Array, Array | None]:
-    """A datamodel of a ``ByNumber``, and the numbers of its rows and queries."""
+def fitted_state(
+    datamodel: Any,
+    data: tuple[Any, Any],
+    asked: tuple[Any, Any],
+    chosen: dict[str, Any],
+    unused: dict[str, Any],
+) -> dict[str, Any]:
+    """The attributes of the datamodel after a ``fit`` with these arguments."""
+    model, warm = datamodel.estimator, datamodel.warm_start and hasattr(datamodel, "estimator_")
+    _check(datamodel, asked[1] is not None and asked[0] is None, unused)
+    inner, numbers = _by_number(datamodel, *data, *asked)
+    n = len(model.losses_)
+    inner.fit(np.arange(n)[:, None], np.zeros(n), X_query=numbers, **chosen)
+    n_fits = inner.n_fits_ - (not warm)  # the model of all rows came trained
+    own = {"estimator_": model, "output_": model.output_, "n_fits_": n_fits}
+    return dict(vars(inner) | datamodel.get_params(deep=False) | own)
+
+
+def _by_number(
+    datamodel: Any, X: Any, y: Any, X_query: Any, y_query: Any
+) -> tuple[Any, Array | None]:
+    """A datamodel of a ``ByNumber``, and the numbers of its queries."""
     model = datamodel.estimator
-    _check(datamodel, y_query is not None and X_query is None, unused)
     model.check_unchanged()
     first = model.attributions[0]
     rows, setup = first.plan.rows, first.setup
@@ -80,7 +97,7 @@ def by_number(
     inner.weight_estimator = "guided" if guided else inner.weight_estimator
     if isinstance(inner.paired, str) and inner.paired == "auto":
         inner.paired = guided and inner.inclusion_prob == 0.5
-    return inner, np.arange(len(rows))[:, None], numbers
+    return inner, numbers
 
 
 def _keys(rows: Samples) -> list[str]:

@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from sklearn.exceptions import NotFittedError
+from torch.nn import Module
 
 from memorable.estimators.foreign.cloned import CloneFit
+from memorable.estimators.from_torch import from_torch
 from memorable.estimators.pipelines import ending_in
 from memorable.estimators.unwrap import Parts, unwrap
 from memorable.families.net.randomness import draw_seed
@@ -16,7 +18,7 @@ from memorable.validation import check_number
 def from_fitted(
     estimator: Any,
     X: Any,
-    y: Any,
+    y: Any = None,
     sample_weight: Any = None,
     *,
     params: Any = None,
@@ -33,6 +35,7 @@ def from_fitted(
     estimator : fitted estimator, Pipeline or search
         Any classifier or regressor. Linear models, GLMs, skorch nets, forests and boosted trees
         have a formula for their rows' effects. Any other model is refitted on halves of its rows.
+        A torch module goes to :func:`from_torch`, with its defaults.
     X, y : array-like
         The rows that it was fitted on, and their labels or targets. Other rows are refused.
     sample_weight : array-like of shape (n_rows,), default=None
@@ -77,6 +80,10 @@ def from_fitted(
     >>> bool((model.predict(X) == theirs.predict(X)).all())
     True
     """
+    if isinstance(estimator, Module):
+        if sample_weight is not None or params is not None:
+            raise ValueError("For a torch module, put any weights in the loss of from_torch.")
+        return from_torch(estimator, X if y is None else (X, y), random_state=random_state)
     parts = Parts.of(estimator, sample_weight, params)
     check_number("n_subsets", n_subsets, at_least=4, integer=True)
     seed = draw_seed(random_state)

@@ -1,6 +1,7 @@
 """What ``from_torch`` takes, keeps and refuses."""
 
 import copy
+import gc
 import pickle
 
 import numpy as np
@@ -157,6 +158,7 @@ def test_little_memory_means_small_batches_and_a_temporary_folder(differentiated
     assert max(differentiated) < len(X)
     effects, saved = found.influence(QUERIES), pickle.dumps(found)
     del found
+    gc.collect()
     assert not folder.exists()
     assert_array_equal(pickle.loads(saved).influence(QUERIES), effects)
 
@@ -253,3 +255,21 @@ def test_bad_queries_say_what_to_change(model):
         from_torch(cases.mlp(), (X, y), measure=contrastive).influence(QUERIES)
     with pytest.raises(ValueError, match="positions from 0 to 39"):
         model.token_influence((X[0], y[0]), [40])
+
+
+def test_wrong_labels_are_found_although_the_network_has_learned_them():
+    X, y = cases.table(150)
+    X[range(150), y] += 3
+    y[:6] = (y[:6] + 1) % 3
+    module = seeded(lambda: nn.Sequential(nn.Linear(5, 64), nn.ReLU(), nn.Linear(64, 3))).double()
+    optimizer = torch.optim.Adam(module.parameters(), 0.03)
+    for _ in range(200):
+        optimizer.zero_grad()
+        cross_entropy(module, (X, y)).mean().backward()
+        optimizer.step()
+    assert (module(X).argmax(1) == y).all()
+    table = find_label_issues(from_torch(module, (X, y)))[:6].sort_values("row")
+    assert table.row.tolist() == [*range(6)]
+    assert table.suggested_label.tolist() == ((y[:6] - 1) % 3).tolist()
+    with pytest.raises(ValueError, match="highest self_influence_"):
+        find_label_issues(from_torch(module, (X, X[:, :3].softmax(1))))

@@ -18,6 +18,7 @@ from memorable.devices import Array, to_numpy, to_tensor
 from memorable.families.gradients.batches import lengths
 from memorable.families.gradients.block import Block
 from memorable.families.gradients.curvature import curvature_along
+from memorable.families.gradients.gains import NOISE
 from memorable.families.gradients.losses import PerRow
 from memorable.families.gradients.reader import Chunk
 from memorable.families.gradients.sketch import Sketch
@@ -181,20 +182,19 @@ class Attribution:
 
     def _newton_scale(self, sketch: Sketch, inside: Array) -> float:
         """The kernel's curvature over the training loss's own, along a random sum of steps."""
-        rng, block, reader = (
-            np.random.default_rng(self.plan.seed),
-            self._blocks()[0],
-            self.setup.reader,
-        )
+        rng, reader = np.random.default_rng(self.plan.seed), self.setup.reader
+        block = self._blocks()[0]
         steps, kept = block.steps(), inside[block.positions]
-        vector = block.mixed(steps.mix @ to_tensor(rng.choice([-1, 1], len(kept)), reader.device))
-        slopes = to_numpy(block.products(vector[None])[0])[kept]
-        if not slopes.any():
+        mix = steps.mix @ to_tensor(rng.choice([-1, 1], len(kept)), reader.device)
+        vector = block.mixed(mix)
+        slopes = to_numpy(block.products(vector[None])[0])
+        if not slopes[kept].any():
             return 0.0
         rows = rng.permutation(np.flatnonzero(inside))[:_CURVATURE_ROWS]
-        step = sketch.lift(reader, block.weighted(vector))
-        each = curvature_along(self.setup, self.plan.rows[rows], self.losses[rows], step, slopes)
-        return float(((to_numpy(steps.weights)[kept] * slopes) ** 2).sum() / (each * inside.sum()))
+        step, losses = sketch.lift(reader, block.weighted(vector)), self.losses[rows]
+        each = curvature_along(self.setup, self.plan.rows[rows], losses, step, slopes[kept])
+        of_rows = ((to_numpy(steps.weights) * slopes)[kept] ** 2).sum()
+        return float((of_rows + NOISE * to_numpy(mix) @ slopes) / (each * inside.sum()))
 
 
 def _require_finite(name: str, positions: Array, *values: Tensor) -> None:

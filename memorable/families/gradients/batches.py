@@ -50,6 +50,9 @@ def as_queries(queries: Any, y: Any, rows: Samples) -> Samples:
     if isinstance(queries, DataLoader):
         return as_samples(queries, None, "queries")
     first = next(rows[:1].items())
+    first = tuple(first) if isinstance(first, list) and np.ndim(first[0]) else first
+    if y is not None and isinstance(first, Mapping):
+        raise ValueError("These rows are dicts, so put each query's label in its dict.")
     if y is not None:
         queries = (queries, y)
     elif isinstance(first, tuple | list) and isinstance(queries, Tensor | np.ndarray):
@@ -142,7 +145,7 @@ def _stack(items: list[Any]) -> Any:
         if isinstance(value, tuple):
             return type(value)(*value) if hasattr(value, "_fields") else tuple(map(plain, value))
         if isinstance(value, np.ndarray) or (field and isinstance(value, list)):
-            return value if is_text(value) else torch.tensor(np.array(value))
+            return value if is_text(value) else torch.from_numpy(np.array(value))
         return value
 
     try:
@@ -173,7 +176,7 @@ def _each_tensor(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, tuple | list):
         parts = [_each_tensor(function, each) for each in value]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
-    return value.to(function(torch.empty(0)).device) if hasattr(value, "to") else value
+    return value.to(function(torch.empty(0, device=CPU)).device) if hasattr(value, "to") else value
 
 
 def leaves(value: Any) -> Iterator[Any]:

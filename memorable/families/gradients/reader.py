@@ -135,7 +135,7 @@ class Reader:
         """These rows as a loss takes them."""
         return collated(rows, self.device, self.dtype)
 
-    def _batches(self, rows: Samples, most: int = _MOST_ROWS) -> list[Array]:
+    def batches(self, rows: Samples, most: int = _MOST_ROWS) -> list[Array]:
         """Positions, from the longest rows to the shortest."""
         sizes = lengths(rows)
         order, parts = np.argsort(-sizes, kind="stable"), []
@@ -149,7 +149,7 @@ class Reader:
         """The function at each row, with the weights moved by ``shift``."""
         found = np.empty(len(rows))
         with self.lend(shift) as module, torch.no_grad():
-            for part in self._batches(rows):
+            for part in self.batches(rows):
                 values = per_row(function(module, self.batch(rows[part])), len(part), "measure")
                 found[part] = to_numpy(values)
         return found
@@ -162,7 +162,7 @@ class Reader:
         A batch for which memory runs out is halved.
         """
         most = np.clip(4 * CHUNK_VALUES // kept, 1, _MOST_ROWS)
-        lent, waiting = self.lend(), self._batches(rows, most)[::-1]
+        lent, waiting = self.lend(), self.batches(rows, most)[::-1]
         while waiting:
             part = waiting.pop()
             try:

@@ -213,7 +213,8 @@ def _add_squares(total: Tensor, x: Tensor, weight: Tensor) -> None:
     if run == 1:
         total[:, 0, 0] += scaled.square_().sum(0)
         return
-    for number, part in enumerate(scaled.split(run, 1)):
+    for number in range(len(total)):
+        part = scaled[:, number * run : (number + 1) * run]
         total[number, : part.shape[1], : part.shape[1]].addmm_(part.T, part)
 
 

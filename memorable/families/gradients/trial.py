@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from memorable.codec import stored
-from memorable.devices import Array, is_out_of_memory, to_numpy
+from memorable.devices import CPU, Array, is_out_of_memory, to_numpy
 from memorable.families.gradients import losses
 from memorable.families.gradients.batches import checksum, lengths, with_labels
 from memorable.families.gradients.losses import PerRow
 from memorable.families.gradients.reader import Factors, Matrix, Reader, per_row, tapped_uses
 from memorable.families.net.randomness import NOISE, PrivateRandom, generator
 from memorable.families.net.taps import Key, Taps, as_matrices, matrix_shape
-from memorable.memory import fits_in_memory
+from memorable.memory import chunks, fits_in_memory
 from memorable.modules import recording, trained
 from memorable.samples import Samples
 
@@ -51,6 +51,11 @@ class Setup:
         if self.measure is not None:
             return self.measure(module, batch)
         return losses.margin(module, batch) if self.classifies else -self.loss(module, batch)
+
+    def labels(self, rows: Samples) -> Array:
+        """Those of a classifier's training rows, which takes no pass through the module."""
+        batches = (self.reader.batch(rows[part]) for part in chunks(len(rows), 1, _SEEN_ROWS))
+        return np.concatenate([to_numpy(losses.inputs_and_labels(x)[1]).ravel() for x in batches])
 
     def labelled(self, queries: Samples) -> Samples:
         """A classifier's queries, with the predicted classes if they have no labels."""
@@ -342,7 +347,8 @@ def _misread(
     """Compares each gradient along a random vector, with each row's taken in a batch of copies."""
     draws, dtype = generator(0, NOISE), reader.precision
     names = [name for each in matrices for name in each.key]
-    vectors = [torch.randn(x.shape[1], generator=draws).to(reader.device, dtype) for x in matrices]
+    vectors = [torch.randn(x.shape[1], generator=draws, device=CPU) for x in matrices]
+    vectors = [each.to(reader.device, dtype) for each in vectors]
     expected: dict[Matrix, list[Tensor]] = {each: [] for each in matrices}
     for row in range(len(rows) * bool(names)):
         count = min(2, len(rows))
