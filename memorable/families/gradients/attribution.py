@@ -44,6 +44,7 @@ class Plan:
     sketch_size: int
     memory: float
     seed: int
+    noise: float = NOISE
 
     @classmethod
     def of(cls, rows: Samples, sketch_size: int, memory: float, seed: int) -> "Plan":
@@ -94,7 +95,7 @@ class Attribution:
                     else:
                         found = self._sketches(sketch, self.setup.loss, rows[places], "loss", bar)
                         block.write(shard, sketch.size, found)
-                block.solve(inside)
+                block.solve(inside, self.plan.noise)
         if "scale" not in store:
             store["scale"] = np.array([self._newton_scale(sketch, inside)])
         return self
@@ -194,7 +195,7 @@ class Attribution:
         step, losses = sketch.lift(reader, block.weighted(vector)), self.losses[rows]
         each = curvature_along(self.setup, self.plan.rows[rows], losses, step, slopes[kept])
         of_rows = ((to_numpy(steps.weights) * slopes)[kept] ** 2).sum()
-        return float((of_rows + NOISE * to_numpy(mix) @ slopes) / (each * inside.sum()))
+        return float((of_rows + self.plan.noise * to_numpy(mix) @ slopes) / (each * inside.sum()))
 
 
 def _require_finite(name: str, positions: Array, *values: Tensor) -> None:

@@ -74,7 +74,7 @@ class Block:
         self.store[f"{self.name}-{shard}-directions"] = to_numpy(directions)
         self.store[f"{self.name}-{shard}-rows"] = rows
 
-    def solve(self, inside: Array) -> None:
+    def solve(self, inside: Array, noise: float) -> None:
         """Find the ``steps``, unless that is done, for a model that had the rows ``inside``."""
         if all(f"{self.name}-{each}" in self.store for each in ("metric", "mix", "solved")):
             return
@@ -87,7 +87,7 @@ class Block:
                 gram[part, : part.stop].addmm_(stripe[part], stripe[: part.stop].T)
         sizes = self._sizes()
         whole = (gram.tril() + gram.tril(-1).T).double() * sizes * sizes[:, None]
-        steps = Steps.of(whole, self._tensor(inside[self.positions]))
+        steps = Steps.of(whole, self._tensor(inside[self.positions]), noise)
         own = -(whole * steps.mix).sum(0)
         self.store[f"{self.name}-metric"] = to_numpy(torch.cat(metric))
         self.store[f"{self.name}-mix"] = to_numpy((sizes[:, None] * steps.mix).to(self.precision))

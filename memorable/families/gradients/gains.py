@@ -15,8 +15,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-#: In units of the mean of the kernel's diagonal. From 3 to 10 does about equally well.
-NOISE = 5.0
+#: In units of the mean of the kernel's diagonal: for one model, where 3 to 10 do about equally well,
+#: and for a mean over retrained models, which averages away what less damping adds of their luck.
+NOISE, NOISE_IN_A_MEAN = 5.0, 1.5
 
 
 class Steps(NamedTuple):
@@ -29,7 +30,7 @@ class Steps(NamedTuple):
     pulls: Tensor
 
     @classmethod
-    def of(cls, gram: Tensor, inside: Tensor, noise: float = NOISE) -> "Steps":
+    def of(cls, gram: Tensor, inside: Tensor, noise: float) -> "Steps":
         """For a model that was trained on the rows ``inside``."""
         sizes, kept = gram.diagonal().sqrt(), inside.to(gram.dtype)
         lengths = (sizes / sizes.mean()).nan_to_num(0).sqrt()
