@@ -22,7 +22,7 @@ from sklearn.metrics import average_precision_score
 
 from memorable import LocalDatamodel, find_label_issues, from_torch
 
-warnings.filterwarnings("ignore", "Additivity is poor|.*fan_in_fan_out")
+warnings.filterwarnings("ignore", "Additivity is poor|.*GradScaler")
 
 
 def measured(function):

@@ -76,7 +76,7 @@ def from_torch(
         sketches. Without a ``store``, larger sketches go to a temporary folder.
     sketch_size : int or "auto", default="auto"
         The values that are kept of a row's gradient, at two bytes each. ``"auto"`` takes from
-        16,384 to 262,144, the more the costlier the model is, and fewer past 8 GB in all.
+        16,384 to 524,288, the more the costlier the model is, and fewer past 8 GB in all.
     verbose : bool, default=True
         Show a progress bar once the work has taken two seconds.
 

@@ -38,7 +38,7 @@ def left_out():
 
 @pytest.mark.parametrize("block_rows", [2048, 60])
 def test_effects_have_the_signs_and_about_the_size_of_refits(left_out, block_rows, monkeypatch):
-    monkeypatch.setattr(attribution, "_BLOCK_ROWS", block_rows)
+    monkeypatch.setattr(attribution, "BLOCK_ROWS", block_rows)
     found = from_torch(retrain(EVERY), (X, y)).influence(QUERIES)[:, :40]
     large = abs(left_out) > np.quantile(abs(left_out), 0.9)
     assert_array_equal(np.sign(found[large]), np.sign(left_out[large]))

@@ -34,7 +34,7 @@ def model():
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(attribution, "_BLOCK_ROWS", 20)
+    monkeypatch.setattr(attribution, "BLOCK_ROWS", 20)
     monkeypatch.setattr(attribution, "_SHARD_ROWS", 10)
 
 

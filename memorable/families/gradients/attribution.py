@@ -28,7 +28,7 @@ from memorable.modules import State
 from memorable.samples import Samples
 from memorable.validation import bar_options
 
-_BLOCK_ROWS, _SHARD_ROWS = 2048, 256
+BLOCK_ROWS, _SHARD_ROWS = 2048, 256
 # The rows that settle the axes, and those on which the curvature is measured.
 _AXES_ROWS, _CURVATURE_ROWS = 512, 256
 
@@ -51,7 +51,7 @@ class Plan:
         """A shard holds rows of like length."""
         order, sizes = np.random.default_rng(seed).permutation(len(rows)), lengths(rows)
         blocks = []
-        for block in np.array_split(order, math.ceil(len(rows) / _BLOCK_ROWS)):
+        for block in np.array_split(order, math.ceil(len(rows) / BLOCK_ROWS)):
             block = block[np.lexsort((block, sizes[block]))]
             blocks.append(np.array_split(block, math.ceil(len(block) / _SHARD_ROWS)))
         return cls(rows, blocks, sketch_size, memory, seed)

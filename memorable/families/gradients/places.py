@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from memorable.families.gradients.attribution import Plan
+from memorable.families.gradients.attribution import BLOCK_ROWS, Plan
 from memorable.families.gradients.batches import checksum, checksum_of_rows
 from memorable.families.gradients.block import storage_type
 from memorable.families.gradients.store import Store
@@ -15,17 +15,18 @@ from memorable.families.gradients.trial import Setup, spread
 
 # Raise this when anything in a store changes its meaning, so that old folders are passed over.
 _FORMAT = 1
-_SMALLEST, _LARGEST, _MOST_BYTES = 2**14, 2**18, 8e9
-# With a value for so many of a row's multiplications, a block's Gram matrix costs about as much as
-# the passes over its rows.
-_PRODUCTS_PER_VALUE = 100
+_SMALLEST, _LARGEST, _MOST_BYTES = 2**14, 2**19, 8e9
+# The rows of a block times the values of a sketch, for each multiplication in a row's forward pass.
+# The block's Gram matrix then costs about as much as the passes over its rows.
+_GRAM_SHARE = 25
 # The rows whose losses tell one loss function from another.
 _TELLING_ROWS = 64
 
 
 def sketch_size_for(setup: Setup, n_rows: int) -> int:
     """What ``"auto"`` means."""
-    wanted = min(setup.products / _PRODUCTS_PER_VALUE, _LARGEST, _MOST_BYTES / 2 / n_rows)
+    affordable = _GRAM_SHARE * setup.products / min(n_rows, BLOCK_ROWS)
+    wanted = min(affordable, _LARGEST, _MOST_BYTES / 2 / n_rows)
     return int(max(wanted, _SMALLEST))
 
 
