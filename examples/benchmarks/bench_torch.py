@@ -77,8 +77,8 @@ def one_model(args):
                     timed(partial(peer.influence, *queries)),
                 )
                 print(
-                    f"  kronfluence {factors:.1f} + {pairs:.1f} s, LDS {loop.lds(task, found):.3f}; "
-                    f"ours takes {seconds / (factors + pairs):.2f} of its time",
+                    f"  kronfluence {factors:.1f} + {pairs:.1f} s, LDS {loop.lds(task, found):.3f};"
+                    f" ours takes {seconds / (factors + pairs):.2f} of its time",
                     flush=True,
                 )
 
@@ -238,7 +238,7 @@ def flipped(args):
             "the training loss": model.losses_,
         }
         print(
-            f"seed {seed}: {seconds:.0f} s, which is {seconds / epoch:.1f} passes of {epoch:.1f} s; "
+            f"seed {seed}: {seconds:.0f} s, or {seconds / epoch:.1f} passes of {epoch:.1f} s; "
             f"{peak:.1f} GB; average precision",
             ", ".join(f"{average_precision_score(wrong, x):.3f} ({k})" for k, x in scores.items()),
             flush=True,

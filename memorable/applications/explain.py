@@ -90,8 +90,8 @@ def explain_prediction(
         table.attrs |= {"method": "retraining", "fidelity": estimator.fidelity_}
         return table
     if isinstance(estimator, TorchModel):
-        effects, labels = estimator.influence(query, y_query), labels_of(estimator)
-        columns = ({**labels, "effect": _one_target(each, target)} for each in effects)
+        effects, known = estimator.influence(query, y_query), labels_of(estimator)
+        columns = ({**known, "effect": _one_target(each, target)} for each in effects)
         every = np.arange(effects.shape[1])
         tables = [_both_sides(every, None, each, estimator.output_, k) for each in columns]
         table = _together(tables, range(len(tables)))

@@ -54,7 +54,7 @@ def from_torch(
         and labels of -100 then count for nothing.
     measure : callable, default=None
         ``measure(module, batch)`` returns ``(queries,)``: what the effects are on. By default it is
-        a classifier's margin, ``log p / (1 - p)`` of the query's label, and otherwise minus the loss.
+        a classifier's margin, ``log p / (1 - p)`` of the query's label, or else minus the loss.
     collate_fn : callable, default=None
         Makes a batch of a list of rows. By default they are stacked.
     parameters : str or list of str, default=None

@@ -111,8 +111,9 @@ class TorchModel:
     def token_influence(self, query: Any, rows: Any) -> list[Array]:
         """Split some training rows' effects on one query among their tokens.
 
-        A token's share is what learning that token's loss did. So the loss must be given for each
-        token, as the default is for language models.
+        Where the loss is given for each token, as by default for a language model, a token's share
+        is what learning to predict it did. Where a row has one loss, as for a classifier, it is
+        the share that comes from the layers' work at that input token.
 
         Parameters
         ----------
@@ -124,7 +125,7 @@ class TorchModel:
         Returns
         -------
         effects : list of ndarray
-            For each row, an array in the shape of its loss, which sums to the row's ``influence``.
+            For each row, an array that sums to its ``influence``, shaped as its loss or its tokens.
             By default entry t belongs to label t, so a causal model's first token has 0.
         """
         asked, rows, data = (
@@ -152,7 +153,10 @@ class TorchModel:
         return found
 
     def check_unchanged(self) -> None:
-        """Refuse modules that are no longer those whose rows were sketched."""
+        """Refuse modules that are no longer those whose rows were sketched.
+
+        :meta private:
+        """
         if [each.setup.reader.checksum() for each in self.attributions] != self._checksums:
             raise ValueError(
                 "The module's weights have changed since from_torch was called. Call it again, or "
@@ -160,7 +164,10 @@ class TorchModel:
             )
 
     def as_queries(self, queries: Any, y: Any = None) -> Samples:
-        """Checked queries, each with a label if the default margin needs one."""
+        """Checked queries, each with a label if the default margin needs one.
+
+        :meta private:
+        """
         self.check_unchanged()
         setup = self.attributions[0].setup
         rows = as_queries(queries, y, self.attributions[0].plan.rows)

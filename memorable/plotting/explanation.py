@@ -5,6 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from memorable.applications.explain import explain_prediction
+from memorable.estimators.torch_model import TorchModel
 from memorable.estimators.unwrap import Parts, unwrap
 from memorable.plotting.base import BLUE, PLAIN, RED, Display, require
 from memorable.plotting.tiles import as_images, draw_tiles, training_images
@@ -96,7 +97,9 @@ class ExplanationDisplay(Display):
             raise ValueError("query must be one row, since a picture explains one prediction.")
         if images is not None:
             n_rows = None if X is None else count_rows(X)
-            if n_rows is None and Parts.of(estimator).ours:  # other models keep no rows
+            if isinstance(model := getattr(estimator, "estimator_", estimator), TorchModel):
+                n_rows = len(model.losses_)
+            elif n_rows is None and Parts.of(estimator).ours:  # other models keep no rows
                 n_rows = unwrap(estimator).n_given
             images = training_images(images, n_rows, table["row"].to_numpy())
         return cls(table, images=images, query_image=query_image).plot(ax, cmap=cmap)

@@ -105,6 +105,7 @@ def gradients_of(module, function, data, names):
     return dense_gradients(module, function, batches, names)
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("size", [60, "auto"])
 def test_effects_are_those_of_dense_gradients(name, size):

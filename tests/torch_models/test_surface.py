@@ -113,7 +113,7 @@ def test_a_killed_run_goes_on_where_it_was_and_a_finished_one_takes_no_gradient(
     expected, write = from_torch(cases.mlp(), (X, y)).influence(QUERIES), attribution.Block.write
 
     def killed(block, shard, *rest):
-        if (block.name, shard) == ("1", 1):
+        if block.name.endswith("-1") and shard == 1:
             raise KeyboardInterrupt
         write(block, shard, *rest)
 
@@ -125,7 +125,7 @@ def test_a_killed_run_goes_on_where_it_was_and_a_finished_one_takes_no_gradient(
         found = from_torch(cases.mlp(), (X, y), store=tmp_path)
         assert sum(differentiated) == n_left
         assert_array_equal(found.influence(QUERIES), expected)
-    path = next(tmp_path.glob("*/0-1-directions*"))
+    path = next(tmp_path.glob("*/*-0-1-directions*"))
     path.write_bytes(path.read_bytes()[:-8] + bytes(8))
     with pytest.warns(UserWarning, match="damaged"):
         assert_array_equal(
@@ -177,7 +177,6 @@ def test_a_batch_that_runs_out_of_memory_is_halved(model):
 def test_a_row_with_no_labels_has_no_effect():
     found = from_torch(cases.mlp(), (X, torch.where(torch.arange(40) == 5, -100, y)))
     assert ((found.influence(QUERIES) == 0).all(0) == (np.arange(40) == 5)).all()
-    assert found.token_influence((X[0], y[0]), [5]) == [0]
 
 
 def test_nothing_is_made_on_the_default_device(model):
@@ -230,6 +229,9 @@ class Noisy(TensorDataset):
         ({"data": (X.index_fill(0, torch.tensor(7), np.nan), y)}, r"infinite for rows \[7\]"),
         ({"data": Noisy(X, y)}, "differs each time"),
         ({"data": (X, X[:, :3])}, "Pass loss="),
+        ({"data": (X, torch.eye(3)[y].index_fill(0, torch.tensor(7), 1))}, "do not suit it"),
+        ({"module": cases.mlp(1), "data": (X, (y % 2).index_fill(0, torch.tensor(7), 4))}, "suit"),
+        ({"module": nn.Embedding(3, 3), "data": (y.view(-1, 2),) * 2}, "whether to shift"),
         ({"data": (X, y + 3)}, "classes from 0 up"),
         ({"data": (X, y[:5])}, "differ in length"),
         ({"data": (X[:0], y[:0])}, "no rows"),
@@ -255,6 +257,19 @@ def test_bad_queries_say_what_to_change(model):
         from_torch(cases.mlp(), (X, y), measure=contrastive).influence(QUERIES)
     with pytest.raises(ValueError, match="positions from 0 to 39"):
         model.token_influence((X[0], y[0]), [40])
+    with pytest.raises(ValueError, match="no tokens"):
+        model.token_influence((X[0], y[0]), [4])
+
+
+def test_a_module_that_insists_on_half_precision_runs_in_it():
+    class Half(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.bfloat16())
+
+    module = Half(*cases.mlp()).bfloat16()
+    found = from_torch(nn.DataParallel(module), (X, y)).influence(QUERIES)
+    expected = from_torch(nn.Sequential(*module).double(), (X, y)).influence(QUERIES)
+    cases.assert_proportional(found, expected, 0.05)
 
 
 def test_wrong_labels_are_found_although_the_network_has_learned_them():

@@ -1,6 +1,7 @@
 """Hugging Face's models, built from configs, against the losses that they report themselves."""
 
 import copy
+import warnings
 from functools import partial
 
 import numpy as np
@@ -47,8 +48,16 @@ def lora():
 
     config = LoraConfig("CAUSAL_LM", r=2, fan_in_fan_out=True, init_lora_weights=False)
     module = seeded(lambda: get_peft_model(gpt2(), config))
-    module.gradient_checkpointing_enable()
+    with warnings.catch_warnings(action="ignore"):  # later releases rename it
+        module.gradient_checkpointing_enable()
     return module.train()
+
+
+def prompt_tuned():
+    from peft import PromptTuningConfig, get_peft_model
+
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    return seeded(lambda: get_peft_model(gpt2(), config))
 
 
 def labelled(label):
@@ -60,6 +69,7 @@ CAUSAL = labelled(lambda text: [-100, -100, *text[2:]])
 CASES = {
     "causal": (gpt2, CAUSAL, lambda y: (y[:, 1:] >= 0).sum()),
     "lora": (lora, CAUSAL, lambda y: (y[:, 1:] >= 0).sum()),
+    "prompt": (prompt_tuned, CAUSAL, lambda y: (y >= 0).sum()),
     "llama": (
         partial(built, "LlamaForCausalLM", "LlamaConfig", **SIZES),
         CAUSAL,
@@ -103,7 +113,7 @@ def test_effects_are_those_of_the_models_own_loss_without_padding(name):
         return (-own(module, batch)).exp().logit()
 
     model = from_torch(
-        module, rows[:10], collate_fn=pad, parameters=None if name == "lora" else "*"
+        module, rows[:10], collate_fn=pad, parameters=None if name in ("lora", "prompt") else "*"
     )
     measure = margin if name == "classes" else lambda *given: -own(*given)
     batches = [pad([row]) for row in rows]
@@ -162,6 +172,21 @@ def test_tokens_line_up_with_the_labels_and_add_up_to_the_row(name):
     for row, found in zip((0, 5), model.token_influence(rows[0], [0, 5]), strict=True):
         assert ((found != 0) == (np.array(rows[row]["labels"]) >= 0)).all()
         assert_allclose(found.sum(), effects[row], atol=5e-3 * abs(found).sum())
+
+
+def test_a_classifiers_effect_is_split_among_its_input_tokens():
+    build, rows, _ = CASES["classes"]
+    module, name = build().double(), "bert.embeddings.word_embeddings.weight"
+    whole = from_torch(module, rows, collate_fn=pad, parameters="*")
+    (found,) = whole.token_influence(rows[1], [2])
+    assert found.shape == (len(TEXTS[2]),)
+    assert_allclose(found.sum(), whole.influence(rows[1])[0, 2])
+    # With the table alone, the share of a word is the slope of the loss in its entry.
+    model = from_torch(module, rows, collate_fn=pad, parameters=name)
+    step, _ = next(model.attributions[0].readouts(model.as_queries(rows[1]), [2]))
+    (dense,) = dense_gradients(module, lambda m, b: m(**b).loss, [pad([rows[2]])], [name])
+    by_word = np.bincount(TEXTS[2], model.token_influence(rows[1], [2])[0], VOCABULARY)
+    assert_allclose(by_word, (dense[name] * step[name]).sum(1), atol=1e-12)
 
 
 @unfinished

@@ -6,7 +6,7 @@ proportion to the rows, and memory does not grow. A block is sketched and stored
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from memorable.codec import stored
 from memorable.devices import Array, to_numpy, to_tensor
-from memorable.families.gradients.batches import lengths
+from memorable.families.gradients.batches import checksum, lengths
 from memorable.families.gradients.block import Block
 from memorable.families.gradients.curvature import curvature_along
 from memorable.families.gradients.gains import NOISE
@@ -75,30 +75,34 @@ class Attribution:
     setup: Setup
     plan: Plan
     store: Store
+    #: The checksum of the axes, which starts the name of all that was computed along them.
+    name: str = ""
 
     def complete(self, inside: Array | None = None, *, verbose: bool = True) -> "Attribution":
         """Do what is left of the work, for a module that was trained on the rows ``inside``."""
-        store, rows, sample = self.store, self.plan.rows, self.plan.sample(_AXES_ROWS)
-        inside = np.ones(len(rows), dtype=bool) if inside is None else inside
-        total = len(sample) + len(rows)
-        with tqdm(
-            total=total, desc="Gradients", unit="row", delay=2, **bar_options(verbose)
-        ) as bar:
-            if "axes" not in store or "sides" not in store:
-                self._fit_sketch(sample, bar)
+        sample, n = self.plan.sample(_AXES_ROWS), len(self.plan.rows)
+        options = {"desc": "Gradients", "unit": "row", "delay": 2, **bar_options(verbose)}
+        with tqdm(total=len(sample) + n, **options) as bar:
+            name = str(self.store["name"][0]) if "name" in self.store else ""
+            if any(f"{name}-{each}" not in self.store for each in ("sides", "axes")):
+                name = self._fit_sketch(sample, bar)
             bar.update(len(sample) - bar.n)
-            sketch = self._sketch()
-            for block in self._blocks():
-                for shard, places in enumerate(block.shards):
-                    if block.has(shard):
-                        bar.update(len(places))
-                    else:
-                        found = self._sketches(sketch, self.setup.loss, rows[places], "loss", bar)
-                        block.write(shard, sketch.size, found)
-                block.solve(inside, self.plan.noise)
-        if "scale" not in store:
-            store["scale"] = np.array([self._newton_scale(sketch, inside)])
-        return self
+            named = replace(self, name=name)
+            named._solve(np.ones(n, dtype=bool) if inside is None else inside, bar)
+        return named
+
+    def _solve(self, inside: Array, bar: tqdm) -> None:
+        sketch, loss, rows = self._sketch(), self.setup.loss, self.plan.rows
+        for block in self._blocks():
+            for shard, places in enumerate(block.shards):
+                if block.has(shard):
+                    bar.update(len(places))
+                else:
+                    found = self._sketches(sketch, loss, rows[places], "loss", bar)
+                    block.write(shard, sketch.size, found)
+            block.solve(inside, self.plan.noise)
+        if f"{self.name}-scale" not in self.store:
+            self.store[f"{self.name}-scale"] = np.array([self._newton_scale(sketch, inside)])
 
     @property
     def losses(self) -> Array:
@@ -135,12 +139,12 @@ class Attribution:
 
     @property
     def _scale(self) -> float:
-        return float(self.store["scale"][0])
+        return float(self.store[f"{self.name}-scale"][0])
 
     def _blocks(self) -> list[Block]:
         reader = self.setup.reader
         return [
-            Block(self.store, str(number), shards, reader.device, reader.precision)
+            Block(self.store, f"{self.name}-{number}", shards, reader.device, reader.precision)
             for number, shards in enumerate(self.plan.blocks)
         ]
 
@@ -149,9 +153,10 @@ class Attribution:
         return np.concatenate(by_block, -1)[..., np.argsort(order)]
 
     def _sketch(self) -> Sketch:
-        return Sketch.of_arrays(self.store["sides"], self.store["axes"], self.setup.reader.device)
+        sides, axes = (self.store[f"{self.name}-{each}"] for each in ("sides", "axes"))
+        return Sketch.of_arrays(sides, axes, self.setup.reader.device)
 
-    def _fit_sketch(self, sample: Array, bar: tqdm) -> None:
+    def _fit_sketch(self, sample: Array, bar: tqdm) -> str:
         reader, plan = self.setup.reader, self.plan
 
         def checked() -> Iterator[Chunk]:
@@ -162,7 +167,10 @@ class Attribution:
                 bar.update(len(chunk.positions))
 
         sketch = Sketch.fit(reader, checked(), plan.sketch_size, plan.memory, plan.seed)
-        self.store["sides"], self.store["axes"] = sketch.arrays()
+        name = checksum(arrays := sketch.arrays())
+        self.store[f"{name}-sides"], self.store[f"{name}-axes"] = arrays
+        self.store["name"] = np.array([name])
+        return name
 
     def _sketches(
         self, sketch: Sketch, function: PerRow, rows: Samples, name: str, bar: tqdm | None = None
@@ -200,6 +208,8 @@ class Attribution:
 
 def _require_finite(name: str, positions: Array, *values: Tensor) -> None:
     """The first axis of each tensor runs over the rows at these positions."""
-    sums = torch.stack([x.sum([*range(1, x.ndim)]) if x.ndim > 1 else x for x in values])
+    sums = torch.stack(
+        [x[:, None].sum([*range(1, x.ndim + 1)], dtype=torch.float32) for x in values]
+    )
     if not sums.isfinite().all():
         raise not_finite(name, positions[to_numpy(~sums.isfinite().all(0))])

@@ -1,5 +1,6 @@
 """A user's rows, in the batches that their own collation gives. A batch is only ever moved."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
@@ -228,7 +229,7 @@ def checksum(value: Any) -> str:
             digest.update(f"{leaf.dtype}{tuple(leaf.shape)}".encode())
             digest.update(to_numpy(leaf.contiguous().reshape(-1).view(torch.uint8)).data)
         elif hasattr(leaf, "__array__") and np.asarray(leaf).dtype != object:
-            digest.update(np.asarray(leaf).tobytes())
-        elif type(leaf).__repr__ is not object.__repr__:  # which holds an address
-            digest.update(repr(leaf).encode(errors="backslashreplace"))
+            digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+        else:  # without the address that a plain object shows
+            digest.update(re.sub(r" at 0x\w+", "", repr(leaf)).encode(errors="backslashreplace"))
     return digest.hexdigest()

@@ -47,7 +47,7 @@ class Block:
     @property
     def losses(self) -> Array:
         """Of all its rows."""
-        return self._rows()[1]
+        return np.asarray(self._rows()[1])
 
     @property
     def own_effects(self) -> Array:

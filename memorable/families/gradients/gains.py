@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-#: In units of the mean of the kernel's diagonal: for one model, where 3 to 10 do about equally well,
-#: and for a mean over retrained models, which averages away what less damping adds of their luck.
+#: In units of the mean of the kernel's diagonal. For one model, 3 to 10 do about equally well. Less
+#: damping shows more of a model's luck, which a mean over retrained models takes out again.
 NOISE, NOISE_IN_A_MEAN = 5.0, 1.5
 
 
@@ -45,8 +45,8 @@ class Steps(NamedTuple):
             explained = gains @ across
             variance = (kernel.diagonal()[~inside] - (across * explained).sum(0)).clamp(min=0)
             gains[:, ~inside] = (noise * gains[:, ~inside] - explained) / (variance + noise)
-        # A Newton step pulls by sqrt(s). But where most rows have a direction of their own, training
-        # has fitted each, and what is left of its gradient says little of how it once pulled.
+        # A Newton step pulls by sqrt(s). But where most rows have a direction of their own,
+        # training has fitted each, and what is left of its gradient says little of how it pulled.
         pulls = lengths ** (1 - 2 * (1 + noise) * leverage).clamp(min=0)
         pulls = pulls * (sizes.sum() / (pulls * lengths).sum()).nan_to_num(0)
         pulls = pulls * torch.where(sizes > 0, 1, 0)

@@ -152,6 +152,11 @@ class Usual:
             if self.kind == "next tokens":  # padding predicts nothing either
                 real = real & functional.pad(real, (1, -1), value=True)
             labels = labels.masked_fill(~real, IGNORED)
+        if not _suits(self.kind, labels):  # as for a multi-label row, after some with one label
+            raise ValueError(
+                f"The first rows looked like those of a {self.kind!r} cross-entropy, and the "
+                f"labels of others do not suit it. {_PASS_A_LOSS}"
+            )
         losses = _KINDS[self.kind](logits, labels)
         if losses is None:
             raise ValueError(
@@ -197,7 +202,13 @@ def default_loss(module: nn.Module, batch: Any) -> PerRow:
             "The module returns probabilities, and cross-entropy needs logits. Remove its final "
             f"softmax or sigmoid. Or: {_PASS_A_LOSS}"
         )
-    kinds = [kind for kind in found if _is_cross_entropy(kind, labels)]
+    if "tokens" in found and _repeats(inputs_and_labels(batch)[0], labels):
+        raise ValueError(
+            f"The labels repeat the tokens, and it is unknown whether to shift them. {_PASS_A_LOSS}"
+        )
+    hard = "binary" in found and labels.numel() == len(labels) and not (labels % 1).any()
+    usual = ("classes", "tokens", "pixels", "soft labels", *["binary"] * hard)
+    kinds = [kind for kind in found if kind in usual and _suits(kind, labels)]
     if len(kinds) != 1:
         raise ValueError(
             f"Outputs of shape {tuple(getattr(logits, 'shape', ()))} and labels of shape "
@@ -207,12 +218,18 @@ def default_loss(module: nn.Module, batch: Any) -> PerRow:
     return Usual(kinds[0])
 
 
-def _is_cross_entropy(kind: str, y: Tensor) -> bool:
-    if kind == "soft labels":
-        return bool((y >= 0).all() and ((y.sum(1) - 1).abs() < 1e-3).all())
-    if kind == "binary":
-        return y.numel() == len(y) and bool(((y == 0) | (y == 1)).all())
-    return kind in ("classes", "tokens", "pixels")
+def _suits(kind: str, y: Tensor) -> bool:
+    """Whether labels that must be probabilities are."""
+    if kind not in ("soft labels", "binary"):
+        return True
+    proper = ((y >= 0) & (y <= 1)).all()
+    return bool(proper if kind == "binary" else proper & ((y.sum(1) - 1).abs() < 0.02).all())
+
+
+def _repeats(x: Any, labels: Tensor) -> bool:
+    x = x.get("input_ids") if isinstance(x, dict) else x
+    same_shape = isinstance(x, Tensor) and x.shape == labels.shape
+    return same_shape and bool(((x == labels) | (labels == IGNORED)).all())
 
 
 def class_logits(module: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
@@ -255,7 +272,8 @@ def classifies(module: nn.Module, loss: PerRow, batch: Any) -> bool:
     finally:
         hook.remove()
     if slope.shape[1] > 1:
-        return labels is not None and not labels.is_floating_point()
+        falls = bool((slope.gather(1, classes.clamp(min=0)[:, None]) <= 0).any())
+        return falls and labels is not None and not labels.is_floating_point()
     # One output and labels of 0 and 1 may be a regression.
     logistic = logits.softmax(1)[:, 1] - classes
     return labels is not None and torch.allclose(slope[:, 0].to(logistic), logistic, atol=1e-2)

@@ -2,9 +2,9 @@
 
 A row's gradient in an ``(O, I)`` matrix is ``sum_t g_t a_t'``, and its sketch is
 ``sum_t (L' g_t) (R' a_t)'``, so the gradient is never formed. ``L`` and ``R`` turn each side to its
-principal axes, divide those by the root of their spread, and add them up in a few groups with random signs.
-Inner products of sketches are then, on average, those of the gradients under the inverse root of
-a damped Kronecker approximation to their second moments.
+principal axes, divide those by the root of their spread, and add them up in groups with random
+signs. Inner products of sketches are then, on average, those of the gradients under the inverse
+root of a damped Kronecker approximation to their second moments.
 """
 
 import math
@@ -140,7 +140,7 @@ class Sketch:
 
     def lift(self, reader: Reader, vector: Tensor) -> State:
         """The weights whose product with any gradient is that of ``vector`` with its sketch."""
-        found, start = {}, 0
+        found, start = State(), 0
         for matrix, (L, R) in zip(reader.matrices, self.sides, strict=True):
             part = vector[start : (start := start + L.size * R.size)].view(L.size, R.size)
             found |= matrix.split(L.lift(R.lift(part.T).T), reader.module)
@@ -173,8 +173,8 @@ class _Moments:
         """Each row counts alike, however large its gradient."""
         norms = [[self._norms(each) for each in uses] for uses in chunk.uses]
         squares = torch.zeros_like(chunk.values, dtype=torch.float64)
-        for left, right in (pair for same in norms for pair in same):
-            squares += (left.double() * right).square().sum(1)
+        for one, other in (pair for same in norms for pair in same):
+            squares += (one.double() * other).square().sum(1)
         weight = torch.where(squares > 1e-30, squares**-0.5, 0).to(self._like)[:, None]
         self._count += len(weight)
         for (outputs, inputs), uses, same in zip(self.sums, chunk.uses, norms, strict=True):

@@ -3,9 +3,11 @@
 import os
 import shutil
 import tempfile
+import time
 import uuid
 import warnings
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ from memorable.codec import stored
 from memorable.devices import Array
 
 _PIECE_BYTES = 2**24
+# A half-written file of this age was left by a run that was killed.
+_ABANDONED_SECONDS = 3600
 
 
 @stored("gradients.store")
@@ -28,13 +32,17 @@ class Store:
         self._sound: dict[str, Path] = {}
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
+            for each in folder.glob("*.partial"):
+                with suppress(OSError):
+                    if each.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                        each.unlink()
 
     @classmethod
     def temporary(cls) -> "Store":
         """In a folder that lasts as long as it does."""
-        store = cls(Path(tempfile.mkdtemp(prefix="memorable-")))
+        store = cls(folder := Path(tempfile.mkdtemp(prefix="memorable-")))
         store._temporary = True
-        weakref.finalize(store, _remove, store.folder, os.getpid())
+        weakref.finalize(store, _remove, folder, os.getpid())
         return store
 
     @property
@@ -53,7 +61,8 @@ class Store:
     def __contains__(self, name: str) -> bool:
         if name in self._held or name in self._sound or self.folder is None:
             return name in self._held or name in self._sound
-        for path in self.folder.glob(f"{name}.*.npy"):
+        versions = self.folder.glob(f"{name}.*.npy")
+        for path in sorted(versions, key=lambda each: -each.stat().st_mtime):
             if path.suffixes[0] == f".{_checksum(path)}":
                 self._sound[name] = path
                 return True

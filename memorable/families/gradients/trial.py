@@ -77,6 +77,7 @@ class Setup:
 
     def of(self, module: nn.Module) -> "Setup":
         """For another module of the same build."""
+        module = unwrapped(module)
         theirs, ours = (
             {name: x.shape for name, x in each.named_parameters()}
             for each in (module, self.reader.module)
@@ -86,6 +87,14 @@ class Setup:
                 f"The modules must have the same build, but differ in {different[:3]}."
             )
         return replace(self, reader=replace(self.reader, module=module))
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Without ``torch.compile`` and data parallelism, inside which no layer can be tapped."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = dict(module.named_children()).get("_orig_mod")
+    return module if inner is None else unwrapped(inner)
 
 
 def chosen_parameters(module: nn.Module, patterns: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -127,6 +136,7 @@ def set_up(
     memory: float,
 ) -> Setup:
     """Settle the defaults and the way of reading gradients, or say what the user must change."""
+    module = unwrapped(module)
     places, names = _to_try(rows), chosen_parameters(module, patterns)
     with PrivateRandom(0, NOISE, device), recording():
         reader, loss = _first_run(module, names, rows[places], loss, device)
@@ -296,8 +306,7 @@ def _matrices(
         wanted -= wrong
     tapped = {name for each in found for name in each.key}
     for name in (each for each in reader.names if each not in tapped):
-        weight = module.get_parameter(name)
-        weight = weight.squeeze() if weight.squeeze().ndim else weight.reshape(1)
+        weight = torch.atleast_1d(module.get_parameter(name).squeeze())
         found.append(Matrix((name,), (len(weight), weight[0].numel()), tapped=False))
     return tuple(found)
 
