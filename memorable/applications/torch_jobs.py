@@ -30,9 +30,10 @@ def labels_of(model: TorchModel) -> dict[str, Array]:
 
 
 def held_out_probabilities(model: TorchModel, y: Any, cv: Any, params: Any) -> tuple[Array, Array]:
-    """A classifier's labels, and what a ridge regression of the other rows' predicts for each.
+    """A classifier's labels, and their probabilities as if each row had been left out.
 
-    It regresses on all the layers' features, since the last ones have learned the wrong labels.
+    A ridge regression on all the layers' features predicts each label from the other rows'. The
+    model knows more, but has seen the row. The mean of their logits ranks better than either.
     """
     first = model.attributions[0]
     if not first.setup.classifies:
@@ -45,18 +46,20 @@ def held_out_probabilities(model: TorchModel, y: Any, cv: Any, params: Any) -> t
             "A model from from_torch is not refitted here, so it takes no cv or params."
         )
     model.check_unchanged()
-    features, labels, n_classes = features_and_labels(first.setup.reader, first.plan.rows)
+    features, labels, own = features_and_labels(first.setup.reader, first.plan.rows)
     if (labels < 0).any():
         raise ValueError(f"Every row needs a label, and {name_rows(labels < 0)} has -100.")
     if y is not None and not np.array_equal(np.ravel(y), labels):
         raise ValueError("y is not the labels that from_torch was given. Leave out X and y.")
-    targets = labels[:, None] == np.arange(n_classes)
+    targets = labels[:, None] == np.arange(own.shape[1])
     with catch_warnings(action="ignore", category=UnreliableScoresWarning):  # of high leverage
         scores = MemorableRidge("loo").fit(features, targets.astype(float)).loo_predict()
     sharpness = minimize_scalar(
         lambda log: -log_softmax(np.exp(log) * scores, 1)[targets].mean(), bounds=(-3, 5)
     ).x
-    return labels, softmax(np.exp(sharpness) * scores, 1)
+    scores, own = np.exp(sharpness) * scores, own.astype(float)
+    own *= min(1, np.sqrt(scores.var(1).mean() / (own.var(1).mean() or 1)))  # it is too sure
+    return labels, softmax((scores + own) / 2, 1)
 
 
 def _error(module: nn.Module, batch: Any) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from memorable.devices import CPU, Array, to_numpy
 from memorable.families.gradients.losses import class_logits
@@ -16,8 +17,8 @@ from memorable.samples import Samples
 _VALUES = 2048
 
 
-def features_and_labels(reader: Reader, rows: Samples) -> tuple[Array, Array, int]:
-    """A classifier's rows, their labels, and the number of classes.
+def features_and_labels(reader: Reader, rows: Samples) -> tuple[Array, Array, Array]:
+    """A classifier's rows, their labels, and their logits.
 
     The features are the inputs of each weight matrix, averaged over the positions that are not
     padding, projected at random, and scaled so that the matrices count alike.
@@ -32,18 +33,20 @@ def features_and_labels(reader: Reader, rows: Samples) -> tuple[Array, Array, in
         readers[each.key] = torch.linalg.qr(drawn).Q.to(reader.device, reader.dtype)
     found = {key: np.zeros((len(rows), x.shape[1]), np.float32) for key, x in readers.items()}
     labels, names = np.empty(len(rows), int), [name for key in readers for name in key]
+    parts, own = reader.batches(rows), []
     with reader.lend() as module, torch.no_grad():
-        for part in reader.batches(rows):
+        for part in tqdm(parts, "Features", unit="batch", delay=2, leave=False):
             batch = reader.batch(rows[part])
             with Taps(module, len(part), names, readers) as taps:
                 logits, given = class_logits(module, batch)
             mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
             labels[part] = to_numpy(given)
+            own.append(to_numpy(logits))
             for key, calls in taps.calls.items():
                 found[key][part] = to_numpy(_mean(calls[0].inputs.float(), mask))
     centred = [each - each.mean(0) for each in found.values()]
     scaled = [each / (np.sqrt(each.var(0).sum()) or 1) for each in centred]
-    return np.hstack(scaled), labels, logits.shape[1]
+    return np.hstack(scaled), labels, np.concatenate(own)[np.argsort(np.concatenate(parts))]
 
 
 def _mean(inputs: Tensor, mask: Tensor | None) -> Tensor:
