@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,14 @@ import numpy as np
 from memorable.families.gradients.attribution import BLOCK_ROWS, Plan
 from memorable.families.gradients.batches import checksum, checksum_of_rows
 from memorable.families.gradients.block import storage_type
+from memorable.families.gradients.gains import NOISE_IN_A_MEAN
 from memorable.families.gradients.store import Store
 from memorable.families.gradients.trial import Setup, spread
 
 # Raise this when anything in a store changes its meaning, so that old folders are passed over.
 _FORMAT = 1
 _SMALLEST, _LARGEST, _MOST_BYTES = 2**14, 2**19, 8e9
+_SMALLEST_IN_A_MEAN = 2**16
 # The rows of a block times the values of a sketch, for each multiplication in a row's forward pass.
 # The block's Gram matrix then costs about as much as the passes over its rows.
 _GRAM_SHARE = 25
@@ -28,6 +31,14 @@ def sketch_size_for(setup: Setup, n_rows: int) -> int:
     affordable = _GRAM_SHARE * setup.products / min(n_rows, BLOCK_ROWS)
     wanted = min(affordable, _LARGEST, _MOST_BYTES / 2 / n_rows)
     return int(max(wanted, _SMALLEST))
+
+
+def for_a_guide(setup: Setup, plan: Plan) -> Plan:
+    """A mean over models shows finer effects than one does, and retraining outweighs a sketch."""
+    size, n = plan.sketch_size, len(plan.rows)
+    if size == sketch_size_for(setup, n):
+        size = max(size, int(min(_SMALLEST_IN_A_MEAN, _MOST_BYTES / 2 / n)))
+    return replace(plan, sketch_size=size, noise=NOISE_IN_A_MEAN)
 
 
 def stores_for(

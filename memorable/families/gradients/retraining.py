@@ -5,7 +5,7 @@ the measure.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from memorable.devices import Array, to_tensor
 from memorable.families.gradients.attribution import Attribution, Plan
-from memorable.families.gradients.gains import NOISE_IN_A_MEAN
-from memorable.families.gradients.places import stores_for
+from memorable.families.gradients.places import for_a_guide, stores_for
 from memorable.families.gradients.trial import Setup
 from memorable.families.net.randomness import undisturbed
 from memorable.fit import Trainer
@@ -91,7 +90,7 @@ class Retrained(HasOpinions):
         own: bool,
     ) -> Effects:
         """It has one. A row's effect on its own loss stands for that on its own measure."""
-        setup, plan = self.setup, replace(self.trainer.plan, noise=NOISE_IN_A_MEAN)
+        setup, plan = self.setup, for_a_guide(self.setup, self.trainer.plan)
         (store,) = stores_for([setup], plan, None)
         solved = Attribution(setup, plan, store).complete(self.weight > 0, verbose=False)
         found = np.empty((X.shape[0], len(candidates)), dtype=np.float32)
