@@ -30,7 +30,7 @@ by a factor of two or so, and by more if it was trained until its loss vanished.
      - Result
    * - ``subsets``
      - ``LocalDatamodel`` with the task's own loop; one seed
-     - LDS 0.53 for the images from 8 subsets (98 s), and 0.84 for language from 4 (73 s)
+     - LDS 0.54 for the images from 8 subsets (87 s), and 0.84 for language from 4 (73 s)
    * - ``scaling``
      - the image network on 2,000 and 20,000 rows, with ``memory=2**28``
      - 2.5 s and 0.9 GB; 19 s and 1.0 GB
