@@ -2,7 +2,7 @@
 Which sentences and tokens caused a completion
 ==============================================
 
-A small language model learns 72 sentences about nine people, and then completes one that it
+A small language model learns 96 sentences about twelve people, and then completes one that it
 has never seen. :func:`~memorable.from_torch` finds the training sentences behind that completion,
 and ``token_influence`` splits each one's effect among its words.
 
@@ -22,8 +22,9 @@ from torch import nn
 
 from memorable import from_torch
 
-people = ["Ada", "Bo", "Cy", "Dee", "Eli", "Fay", "Gus", "Hal", "Ivy"]
-cities = ["Oslo", "Lima", "Hanoi", "Perth", "Quito", "Dakar", "Riga", "Pune", "Bern"]
+people = ["Ada", "Bo", "Cy", "Dee", "Eli", "Fay", "Gus", "Hal", "Ivy", "Jo", "Kai", "Lea"]
+cities = ["Oslo", "Lima", "Hanoi", "Perth", "Quito", "Dakar", "Riga", "Pune", "Bern", "Cork"]
+cities += ["Kobe", "Baku"]
 ways = ["{} lives in {} these days", "{} moved to {} last year", "{} has a house in {} now"]
 others = [
     "{} missed the last train",
