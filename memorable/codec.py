@@ -15,7 +15,7 @@ import torch
 from memorable.devices import CPU, to_numpy, to_tensor
 
 #: Raise this when a stored field is renamed or reshaped, and add the step to ``migration.py``.
-VERSION = 2
+VERSION = 3
 
 #: ``{"kind": ..., "value": ...}``. A value that is held twice is one node, which pickle keeps.
 Node: TypeAlias = dict[str, Any]

@@ -47,4 +47,7 @@ def _linear_fit(state: dict[str, Any], shared: tuple[Any, ...], posterior: Any) 
 
 
 #: ``STEPS[v](state)`` rewrites, in place, an estimator's state of version ``v`` as ``v + 1``.
-STEPS: dict[int, Callable[[dict[str, Any]], None]] = {1: _from_version_1}
+STEPS: dict[int, Callable[[dict[str, Any]], None]] = {
+    1: _from_version_1,
+    2: lambda state: None,  # version 3 adds only classes, and fields that have defaults
+}

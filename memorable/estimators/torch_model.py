@@ -20,7 +20,7 @@ from memorable.validation import bar_options, check_number, check_option
 _FEWER = "Ask about fewer queries, or use most_influential."
 
 
-class TorchModel:
+class TorchModel:  # pickles name it: never move it
     """The effects of a torch model's training rows. Get one from :func:`~memorable.from_torch`.
 
     Queries come in any of the forms that the training rows may have, and are collated as those are.

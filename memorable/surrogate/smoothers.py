@@ -135,7 +135,7 @@ class Neighbours(Smoother):
 
     def __init__(self, Z: Any, share: Array) -> None:
         self._share, self._search = share, NearestNeighbors(algorithm="brute").fit(Z)
-        self.right = sparse.eye_array(len(share), dtype=np.float32, format="csc")
+        self.right = sparse.csc_array(sparse.identity(len(share), dtype=np.float32))
 
     def left(self, Z: Any, strengths: list[int]) -> list[Any]:
         n = len(self._share)

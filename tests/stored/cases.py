@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy import sparse
-from sklearn.base import is_classifier
+from sklearn.base import BaseEstimator, RegressorMixin, is_classifier
 
 from memorable import (
     LocalDatamodel,
@@ -15,10 +16,24 @@ from memorable import (
     MemorablePast,
     MemorableRidge,
     MemorableSampler,
+    from_fitted,
+    from_torch,
 )
 from tests.families import KINDS, answers, make
 
 FOLDER = Path(__file__).parent
+
+
+class Smoother(RegressorMixin, BaseEstimator):
+    """It has no formula, and unlike scikit-learn's own estimators it opens under any version."""
+
+    def fit(self, X, y):
+        self.X_, self.y_ = X, y
+        return self
+
+    def predict(self, X):
+        kernel = np.exp(-np.square(X[:, None] - self.X_).sum(2) / 4)
+        return kernel @ self.y_ / kernel.sum(1)
 
 
 def fitted():
@@ -59,6 +74,12 @@ def fitted():
         datamodel = LocalDatamodel(MemorableRidge(), n_subsets=32, weight_estimator=method)
         datamodel.set_params(n_validation=4, random_state=0)
         cases[f"datamodel-{method}"] = fit_datamodel(datamodel, X, y), X, y
+    datamodel = LocalDatamodel(Smoother(), n_subsets=32, n_validation=4, random_state=0)
+    cases["datamodel-surrogate"] = fit_datamodel(datamodel, X, y), X, y
+    cases["retrained"] = from_fitted(Smoother().fit(X, y), X, y, random_state=0), X, y
+    rows = torch.tensor(X, dtype=torch.float32), torch.tensor(labels)
+    torch.manual_seed(0)
+    cases["torch"] = from_torch(torch.nn.Linear(X.shape[1], 3), rows, random_state=0), *rows
     return cases
 
 
@@ -72,7 +93,17 @@ def numbers(model, X, y):
         found = {"weights": model.weights_, "errors": model.weights_se_, "lds": model.lds_}
         found["subsets"] = model.predict_subset(np.eye(5, dtype=bool))
         fit_datamodel(model.set_params(warm_start=True, n_subsets=40), X, y)
-        return found | {"continued": model.weights_, "fits": model.n_fits_}
+        found["fits"] = model.n_fits_
+        # Surrogates are made again in float32, and so round as the libraries of the day do.
+        return (
+            found
+            if isinstance(model.estimator, Smoother)
+            else found | {"continued": model.weights_}
+        )
+    if isinstance(X, torch.Tensor):
+        return {"own": model.self_influence_, "top": model.most_influential((X, y), 1)[0]}
+    if isinstance(getattr(model, "estimator", None), Smoother):
+        return {"fidelity": model.fidelity_, "top": model.most_influential(X, 1)[0]}
     if isinstance(model, MemorableSampler):
         return {"kept": model.sample_indices_} | answers(model.estimator_, X)
     if isinstance(model, MemorablePast):

@@ -34,6 +34,7 @@ _AXES_ROWS, _CURVATURE_ROWS = 512, 256
 
 
 @stored("gradients.plan")
+@stored("gradients.plan")
 @dataclass(frozen=True)
 class Plan:
     """What is the same for every module that is explained on one set of rows."""
@@ -67,6 +68,7 @@ class Plan:
         return first[spread(self.rows[first], count)]
 
 
+@stored("gradients.attribution")
 @stored("gradients.attribution")
 @dataclass(frozen=True)
 class Attribution:

@@ -136,6 +136,7 @@ _KINDS: dict[str, Callable[[Tensor, Tensor], Tensor | None]] = {
 
 
 @stored("gradients.usual_loss")
+@stored("gradients.usual")
 @dataclass(frozen=True)
 class Usual:
     """One of the usual losses, for each row or token. Padding and labels of -100 have none."""
@@ -167,6 +168,7 @@ class Usual:
 
 
 @stored("gradients.reported_loss")
+@stored("gradients.reported")
 @dataclass(frozen=True)
 class Reported:
     """The loss that a Hugging Face model reports, for a batch of one row."""
