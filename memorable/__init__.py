@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # what type checkers and editors see
+    from memorable.applications.audit import audit as audit
     from memorable.applications.continual import MemorablePast as MemorablePast
     from memorable.applications.damage import memory_damage as memory_damage
     from memorable.applications.explain import explain_prediction as explain_prediction
@@ -35,6 +36,7 @@ _MODULES = {
     "from_torch": "estimators.from_torch",
     "LocalDatamodel": "datamodel",
     "plan_budget": "datamodel",
+    "audit": "applications.audit",
     "find_label_issues": "applications.label_issues",
     "metric_influence": "applications.metric_influence",
     "memory_damage": "applications.damage",

@@ -77,94 +77,65 @@ Wrong labels
 ~~~~~~~~~~~~
 
 ``python examples/benchmarks/bench_labels.py DATA``. cleanlab gets its default score, and probabilities
-from five shuffled folds of the same model. Each cell has our figure, and then cleanlab's. Precision and
-recall judge the list of flagged rows. Average precision judges the ranking of all the rows.
+from five shuffled folds of the same model. Where a cell has two figures, the second is cleanlab's. The longer
+list holds the probably and the possibly wrong rows, and is the one that compares with cleanlab's.
 
 CIFAR-10N (Wei et al., ICLR 2022) has human labels. Its rows are the 50,000 CIFAR-10 features, under a
-logistic model with ``C=0.003``. "Imbalanced" thins the classes from 5,000 rows down to 250. The other
-labels are flipped at random; Adult is a mean over three seeds.
+logistic model with ``C=0.003``. The form of our noise model was chosen with these labels in view. Adult has a
+tenth of its labels flipped, and is a mean over three seeds.
 
 .. list-table::
    :header-rows: 1
 
    * - Data
-     - Average precision
-     - Precision
+     - Wrong, and expected
+     - Probably wrong: precision / recall
+     - Longer list: precision
      - Recall
-     - Seconds
+     - Average precision
    * - CIFAR-10N, ``aggre_label``
-     - 0.773, 0.742
-     - 0.73, 0.63
-     - 0.65, 0.59
-     - 17, 29
+     - 9.0%, 6.1%
+     - 0.90 / 0.46
+     - 0.74, 0.63
+     - 0.66, 0.59
+     - 0.782, 0.742
    * - CIFAR-10N, ``worse_label``
-     - 0.945, 0.924
+     - 40.2%, 29.4%
+     - 0.97 / 0.647
      - 0.92, 0.90
-     - 0.77, 0.76
-     - 19, 17
-   * - ``aggre_label``, imbalanced
-     - 0.711, 0.736
-     - 0.66, 0.63
-     - 0.62, 0.61
-     - 8, 11
-   * - ``worse_label``, imbalanced
-     - 0.924, 0.928
-     - 0.90, 0.88
-     - 0.74, 0.73
-     - 7, 7
-   * - banking77, 10% flipped; TF-IDF and ``LogisticRegression(C=10)``
-     - 0.962, 0.967
-     - 0.85, 0.65
-     - 0.94, 0.79
-     - 49, 14
-   * - Adult, 10% flipped; ``HistGradientBoostingClassifier``
-     - 0.761, 0.761
+     - 0.79, 0.76
+     - 0.947, 0.924
+   * - Adult, logistic
+     - 10.1%, 10.7%
+     - 0.80 / 0.52
+     - 0.53, 0.52
+     - 0.73, 0.71
+     - 0.725, 0.725
+   * - with class weights
+     - 10.1%, 10.6%
+     - 0.80 / 0.52
+     - 0.40, 0.35
+     - 0.83, 0.73
+     - 0.725, 0.500
+   * - Adult, histogram boosting
+     - 10.1%, 9.2%
+     - 0.84 / 0.55
      - 0.54, 0.53
      - 0.79, 0.78
-     -
+     - 0.761, 0.761
+   * - with class weights
+     - 10.1%, 9.4%
+     - 0.83 / 0.57
+     - 0.46, 0.42
+     - 0.85, 0.77
+     - 0.759, 0.549
 
-cleanlab ranks a little better on the imbalanced labels, and is much faster on banking77. There the model
-memorises its labels, so we refit it five times to a tight optimum, and use 3 GB.
+On Adult as it is, those four models call at most 0.08% of either class probably wrong. Their longer lists have
+12 to 699 rows, where cleanlab's have 1,733 to 3,072.
 
-The ``adult_imbalanced`` case has 10,000 rows of Adult under a logistic model, at four shares of high
-incomes.
-
-.. list-table::
-   :header-rows: 1
-
-   * - Share
-     - Rows flagged, with no wrong label
-     - 5% flipped: precision
-     - Recall
-     - A tenth of the rare class swapped: precision
-     - Recall
-   * - 1%
-     - 39, 45
-     - 0.94, 0.94
-     - 0.69, 0.67
-     - 0.18, 0.19
-     - 0.45, 0.48
-   * - 5%
-     - 138, 164
-     - 0.78, 0.77
-     - 0.79, 0.77
-     - 0.29, 0.27
-     - 0.52, 0.52
-   * - 20%
-     - 282, 669
-     - 0.40, 0.39
-     - 0.75, 0.73
-     - 0.31, 0.31
-     - 0.60, 0.61
-   * - 50%
-     - 371, 896
-     - 0.27, 0.26
-     - 0.71, 0.70
-     - 0.39, 0.39
-     - 0.73, 0.74
-
-The ``mnist_test_errors`` case ranks MNIST's 10,000 test images under one MLP. The 15 label errors that
-Northcutt, Athalye and Mueller confirmed are all in the top 596, and five are in the top 100.
+The ``text_speed`` case has banking77 under TF-IDF and a logistic model, with 2, 5 and 77 classes.
+``find_label_issues`` takes 1.2 to 1.4 times as long as five folds of ``cross_val_predict``. Its average
+precision is within 0.01 of that of the folds' own probabilities.
 
 Harmful rows, groups and new rows
 ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
@@ -212,7 +183,6 @@ to the process, and no other job adds over 0.1 GB.
 Job                                               10,000 rows 100,000 rows
 ================================================= =========== ============
 ``fit``                                           0.10        0.85
-``find_label_issues``                             0.07        0.79
 ``explain_prediction``                            0.02        0.10
 ``MemorableSampler``, a weighted draw             0.15        0.67
 ``MemorableSampler``, 6% by coverage              0.81        10.1

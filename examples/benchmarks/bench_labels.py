@@ -25,7 +25,8 @@ CIFAR_C = 0.003
 
 def ours(model, X, y):
     table = find_label_issues(model, X, y).sort_values("row")
-    return table.score.to_numpy(), (table.verdict == "probably wrong").to_numpy(), {}
+    listed = table.verdict.isin(["probably wrong", "possibly wrong"]).to_numpy()
+    return table.score.to_numpy(), listed, {}, table.probability.to_numpy()
 
 
 def cleanlab(model, X, y, *, fold_to_a_thread=False):
@@ -36,13 +37,18 @@ def cleanlab(model, X, y, *, fold_to_a_thread=False):
     ):
         p = cross_val_predict(model, X, y, cv=folds, method="predict_proba")
     margin = -get_label_quality_scores(y, p, method="normalized_margin")
-    return -get_label_quality_scores(y, p), cleanlab_issues(y, p, n_jobs=1), {"margin": margin}
+    return (
+        -get_label_quality_scores(y, p),
+        cleanlab_issues(y, p, n_jobs=1),
+        {"margin": margin},
+        None,
+    )
 
 
 def measure(tool, X, y, clean):
     """One line of figures. The rare classes are those with less than half the mean share."""
     with peak_memory() as peak:
-        seconds, (scores, flagged, others) = timed(partial(tool, X, y))
+        seconds, (scores, flagged, others, chance) = timed(partial(tool, X, y))
     wrong, counts = y != clean, np.bincount(clean)
     found, rare = (flagged & wrong).sum(), counts[clean] < counts.mean() / 2
     line = {"wrong": wrong.sum(), "found": found, "clean flagged": (flagged & ~wrong).sum()}
@@ -52,6 +58,15 @@ def measure(tool, X, y, clean):
         line["F1"] = 2 * found / (flagged.sum() + wrong.sum())
         for name, each in ({"": scores} | others).items():
             line[f"AP {name}".strip()] = average_precision_score(wrong, each)
+    if chance is not None:
+        sure = chance > 0.5
+        line["expected"] = chance.sum()
+        line["most of a class probably"] = pd.Series(sure).groupby(y).mean().max()
+        if wrong.any() and sure.any():
+            line["probably: precision"], line["recall of it"] = (
+                wrong[sure].mean(),
+                sure[wrong].mean(),
+            )
     return line | {"seconds": seconds, "GB": peak.total}
 
 
@@ -121,18 +136,23 @@ def adult_imbalanced(args):
         )
 
 
-def adult_boosting(args):
-    """All of Adult's training rows, a tenth flipped, under boosted trees."""
+def adult(args):
+    """All of Adult's training rows, as they are and with a tenth flipped."""
     X = pd.read_csv(args.data / "tabular/adult_train.csv")
     clean = X.pop("income").str.contains(">").to_numpy(int)
     X = X.astype(dict.fromkeys(X.select_dtypes(exclude="number").columns, "category"))
-    model = HistGradientBoostingClassifier(random_state=0)
-    problems = ((X, flip(clean, 0.1, seed), clean) for seed in args.seeds)
-    compare("10% flipped", partial(ours, model), partial(cleanlab, model), problems)
+    models = [(HistGradientBoostingClassifier(random_state=0), X)]
+    models += [(LogisticRegression(max_iter=1000), load_adult(args.data)[0])]
+    for (model, rows), class_weight, share in product(models, [None, "balanced"], [0, 0.1]):
+        model.set_params(class_weight=class_weight)
+        seeds = args.seeds if share else [0]
+        problems = ((rows, flip(clean, share, seed), clean) for seed in seeds)
+        title = f"{type(model).__name__}, class_weight={class_weight}, {share:.0%} flipped"
+        compare(title, partial(ours, model), partial(cleanlab, model), problems)
 
 
 def banking(args):
-    """banking77, a tenth flipped, under a text Pipeline: unfitted, and then fitted beforehand."""
+    """banking77, a tenth flipped, under a text Pipeline."""
     frame = pd.read_csv(args.data / "text/banking77_train.csv")
     X, clean = frame.text, pd.factorize(frame.category, sort=True)[0]
     for C in args.C:
@@ -153,7 +173,7 @@ def text_speed(args):
         plain, p = timed(
             partial(cross_val_predict, model, X, y, cv=folds, method="predict_proba"), 3
         )
-        seconds, (scores, _, _) = timed(partial(ours, model, X, y), 3)
+        seconds, (scores, *_) = timed(partial(ours, model, X, y), 3)
         print(
             f"{n_classes} classes, n-grams to {longest}, C={C}: {seconds / plain:.2f}x the folds' "
             f"{plain:.1f} s; AP {average_precision_score(y != clean, scores):.3f} against "
@@ -182,5 +202,5 @@ def add_arguments(parser):
 
 
 if __name__ == "__main__":
-    cases = [cifar, cifar_imbalanced, adult_imbalanced, adult_boosting, banking, text_speed]
+    cases = [cifar, cifar_imbalanced, adult_imbalanced, adult, banking, text_speed]
     run([*cases, mnist_test_errors], __doc__, add_arguments)

@@ -58,7 +58,7 @@ print(f"{len(suspects)} suspects hold {spoiled[suspects].sum()} of {spoiled.sum(
 _, ax = plt.subplots(figsize=(6.4, 3.2), layout="constrained")
 scores = issues.score.sort_index()
 ax.hist([scores[~spoiled], scores[spoiled]], 30, stacked=True, label=["right", "wrong"])
-ax.axvline(issues.attrs["threshold"], color="black", ls="--", label="threshold")
+ax.axvline(0, color="black", ls="--", label="an even chance")
 ax.set(xlabel="score: the log-odds that the label is wrong", ylabel="messages")
 ax.legend()
 

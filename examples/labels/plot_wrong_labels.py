@@ -21,13 +21,13 @@ y = (clean + spoiled * rng.integers(1, 10, len(X))) % 10
 
 model = MemorableLogistic(C=0.3).fit(X, y)
 issues = find_label_issues(model)
-print(issues[["given_label", "suggested_label", "score", "verdict"]].head())
+print(issues[["given_label", "suggested_label", "probability", "verdict"]].head())
 
 # %%
 # How many to look at
 # -------------------
-# Those with the verdict "probably wrong". There are about as many of them as labels seem to be
-# wrong. ``threshold=0`` would keep just those that are likelier wrong than right.
+# Those with the verdict "probably wrong" are likelier wrong than right. With more time, go on to
+# the "possibly wrong" ones.
 
 suspects = issues[issues.verdict == "probably wrong"]
 print(f"{spoiled.sum()} labels were spoiled, and {len(suspects)} are suspected.")

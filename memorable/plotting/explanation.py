@@ -5,10 +5,11 @@ from typing import Any, Self
 import numpy as np
 
 from memorable.applications.explain import explain_prediction
+from memorable.applications.images import as_images
 from memorable.estimators.torch_model import TorchModel
 from memorable.estimators.unwrap import Parts, unwrap
 from memorable.plotting.base import BLUE, PLAIN, RED, Display, require
-from memorable.plotting.tiles import as_images, draw_tiles, training_images
+from memorable.plotting.tiles import draw_tiles, training_images
 from memorable.rows import count_rows
 
 _SIDES = {"supports": BLUE, "opposes": RED}

@@ -5,10 +5,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from memorable.applications.images import as_images
 from memorable.devices import Array
 from memorable.estimators.unwrap import unwrap
 from memorable.plotting.base import PLAIN, Display, require
-from memorable.plotting.tiles import as_images, draw_tiles, training_images
+from memorable.plotting.tiles import draw_tiles, training_images
 from memorable.ranking import top_rows
 from memorable.samples import is_dataset
 from memorable.validation import check_number

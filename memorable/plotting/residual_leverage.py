@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from memorable.applications.label_issues import ORDINARY, RARE, WRONG, rank_labels
+from memorable.applications.label_issues import ORDINARY, POSSIBLY, RARE, WRONG, rank_labels
 from memorable.devices import Array
 from memorable.estimators.unwrap import unwrap
 from memorable.plotting.base import BLUE, GREY, PLAIN, RED, Display, require
@@ -14,6 +14,7 @@ from memorable.validation import check_number
 _LOOKS = {
     ORDINARY: {"color": GREY, "marker": "o", "s": 12, "alpha": 0.5},
     RARE: {"color": BLUE, "marker": "^", "s": 36},
+    POSSIBLY: {"color": RED, "marker": "o", "s": 20, "alpha": 0.5},
     WRONG: {"color": RED, "marker": "X", "s": 48},
 }
 # Labels keep this far apart, in shares of the width and the height.
@@ -31,7 +32,7 @@ class ResidualLeverageDisplay(Display):
     residual, leverage : ndarray of shape (n_rows,)
         The two axes.
     verdict : ndarray of shape (n_rows,)
-        ``"probably wrong"``, ``"rare but right"`` or ``"ordinary"``.
+        ``"probably wrong"``, ``"possibly wrong"``, ``"rare but right"`` or ``"ordinary"``.
     names : array-like of shape (n_rows,), default=None
         What to call the rows; by default, their positions.
 

@@ -25,7 +25,6 @@ from sklearn.model_selection import (
     GridSearchCV,
     GroupKFold,
     KFold,
-    ShuffleSplit,
     StratifiedKFold,
     cross_val_predict,
 )
@@ -41,11 +40,17 @@ from memorable import MemorableLogistic, UnreliableScoresWarning, find_label_iss
 from tests.applications.cases import blobs, frame, line, nested
 
 NAMES = np.array(["c", "a", "b"])
+# scikit-learn 1.8 replaced ``penalty`` by ``l1_ratio``.
+L1 = {"penalty": "l1"} if LogisticRegression().l1_ratio is None else {"l1_ratio": 1}
 BOOSTED = HistGradientBoostingClassifier(max_iter=10, min_samples_leaf=10)
 
 
 def wrong(table):
     return sorted(table.row[table.verdict == "probably wrong"])
+
+
+def listed(table):
+    return sorted(table.row[table.verdict.isin(["probably wrong", "possibly wrong"])])
 
 
 def flipped(n_classes=3):
@@ -72,7 +77,7 @@ def flipped(n_classes=3):
 def test_any_classifier_gives_our_table(model, n_classes):
     X, y, clean = flipped(n_classes)
     table, ours = find_label_issues(model, X, y), find_label_issues(MemorableLogistic(), X, y)
-    assert wrong(table) == wrong(ours) == [4, 61]
+    assert listed(table) == wrong(ours) == [4, 61]  # bare votes cannot make a row probably wrong
     assert table.suggested_label[[4, 61]].tolist() == clean[[4, 61]].tolist()
     assert table.columns.tolist() == ours.columns.tolist()
     assert table[["residual", "leverage", "loo_unreliable"]].isna().all(axis=None)
@@ -128,7 +133,7 @@ def test_texts_and_precomputed_kernels_are_split_by_row():
         find_label_issues(make_pipeline(CountVectorizer(), MultinomialNB()), texts, y)
     ) == [5]
     X, y, _ = flipped()
-    assert wrong(find_label_issues(SVC(kernel="precomputed"), X @ X.T, y)) == [4, 61]
+    assert listed(find_label_issues(SVC(kernel="precomputed"), X @ X.T, y)) == [4, 61]
 
 
 @pytest.mark.filterwarnings("ignore:The least populated class")
@@ -165,7 +170,13 @@ def test_bad_input_is_named():
         ("1d array", (tree, X, p), {}),
         ("y is missing", (tree, X, [None, *NAMES[y[1:]]]), {}),
         ("cv must be", (tree, X, y), {"cv": 1}),
-        ("exactly once", (tree, X, y), {"cv": ShuffleSplit(2, random_state=0)}),
+        ("must not train on", (tree, X, y), {"cv": [(np.arange(60), np.arange(59, 90))]}),
+        ("positions among", (tree, X, y), {"cv": [(np.arange(60), np.arange(60, 91))]}),
+        ("one split or more", (tree, X, y), {"cv": []}),
+        ("two groups", (tree, X, y), {"groups": 0 * y}),
+        ("one label for each", (tree, X, y), {"groups": y[1:]}),
+        ("negative", (tree, X, y), {"sample_weight": y - 1}),
+        ("no groups", (None, None, y), {"pred_probs": p, "groups": y}),
         ("needs y", (), {"pred_probs": p}),
         ("89 rows", (None, None, y), {"pred_probs": p[1:]}),
         ("89 rows", (None, X[1:], y), {"pred_probs": p}),
@@ -185,7 +196,7 @@ def test_bad_input_is_named():
         (LogisticRegression(), True),
         (RidgeClassifier(), True),
         (GridSearchCV(make_pipeline(StandardScaler(), LogisticRegression()), {}, cv=2), True),
-        (LogisticRegression(penalty="elasticnet", l1_ratio=1, solver="saga", tol=0.01), False),
+        (LogisticRegression(solver="saga", tol=0.01, **L1), False),
         (BOOSTED, False),
         (make_imbalanced(SMOTE(), LogisticRegression()), False),
         (GridSearchCV(Pipeline([("last", RidgeClassifier())]), {"last": [BOOSTED]}, cv=2), False),

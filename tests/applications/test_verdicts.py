@@ -21,7 +21,7 @@ from memorable import (
     UnreliableScoresWarning,
     find_label_issues,
 )
-from memorable.applications.labels import neighbours
+from memorable.applications import neighbours
 from tests.applications.cases import blobs, gp, line, net
 
 unconverged = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -31,6 +31,12 @@ CLASSICAL = ["cooks_distance", "standardized_residual", "studentized_residual"]
 def flagged(*args, **options):
     table = find_label_issues(*args, **options).sort_values("row")
     return (table.verdict == "probably wrong").to_numpy()
+
+
+def listed(*args, **options):
+    """The longer list, which is the one that compares with cleanlab's."""
+    table = find_label_issues(*args, **options).sort_values("row")
+    return table.verdict.isin(["probably wrong", "possibly wrong"]).to_numpy()
 
 
 def two_classes(share, seed, n_rows=1500):
@@ -59,11 +65,12 @@ def test_at_any_class_share_the_verdict_keeps_up_with_cleanlab(share):
         y = clean ^ flipped
         folds = StratifiedKFold(shuffle=True, random_state=0)  # in order, one would get every flip
         p = cross_val_predict(LogisticRegression(), X, y, cv=folds, method="predict_proba")
-        found = np.array([flagged(MemorableLogistic(), X, y), cleanlab_issues(y, p, n_jobs=1)])
+        found = np.array([listed(MemorableLogistic(), X, y), cleanlab_issues(y, p, n_jobs=1)])
         counts += found.astype(int) @ np.c_[~flipped, flipped]
-    # Both lists are about equally long, and the rows at their ends differ by chance.
+    # The rows at the ends of the lists differ by chance. Ours is the longer only for rows that are
+    # probably wrong, so each clean row beyond that must come with two more flips.
     chance = 1 + 0.03 * counts[1]
-    assert counts[0, 0] <= counts[1, 0] + chance[0]
+    assert counts[0, 0] <= counts[1, 0] + chance[0] + max(0, counts[0, 1] - counts[1, 1]) / 2
     assert counts[0, 1] >= counts[1, 1] - chance[1]
 
 
@@ -109,8 +116,8 @@ def test_labels_of_weight_zero_change_no_other_score():
 @unconverged
 @pytest.mark.parametrize("most_rows", [10_000, 200])
 def test_a_network_that_memorised_wrong_labels_says_so_and_finds_them(most_rows, monkeypatch):
-    monkeypatch.setattr(neighbours, "_MOST_ROWS", most_rows)
-    monkeypatch.setattr(neighbours, "_LEAST_OF_A_CLASS", 5)
+    monkeypatch.setattr(neighbours, "_EXACT", most_rows)
+    monkeypatch.setattr(neighbours, "_CELL", 10)
     X, clean = load_digits(n_class=4, return_X_y=True)
     X, clean, flipped = X[:300] / 16, clean[:300], np.arange(300) % 11 == 0
     y = (clean + flipped * (1 + np.arange(300) % 3)) % 4
@@ -119,7 +126,7 @@ def test_a_network_that_memorised_wrong_labels_says_so_and_finds_them(most_rows,
     assert model.score(X, y) == 1
     with pytest.warns(UnreliableScoresWarning, match="memorised its labels.*Retrain"):
         table = find_label_issues(model).sort_index()
-    found = table.verdict == "probably wrong"
+    found = table.verdict.isin(["probably wrong", "possibly wrong"])
     assert found[flipped].mean() > 0.7
     assert found[~flipped].mean() < 0.03
     assert (table.suggested_label == clean)[found & flipped].mean() > 0.9
@@ -255,13 +262,15 @@ def test_the_one_error_in_exact_data_has_an_infinite_studentized_residual():
 
 
 @pytest.mark.parametrize("step", [3, 5])
-def test_most_labels_that_all_go_to_the_next_class_are_found(step):
+def test_one_class_always_taken_for_the_next_is_found_as_cleanlab_finds_it(step):
     X, clean = load_digits(return_X_y=True)
-    wrong = np.arange(len(X)) % step == 0
-    table = find_label_issues(MemorableLogistic(), X / 16, (clean + wrong) % 10).sort_values("row")
-    flagged = (table.verdict == "probably wrong").to_numpy()
-    assert flagged[wrong].mean() > 0.7
-    assert wrong[flagged].mean() > 0.6
+    wrong, model = np.arange(len(X)) % step == 0, LogisticRegression(max_iter=1000)
+    y = (clean + wrong) % 10
+    ours = listed(model, X / 16, y)
+    p = cross_val_predict(model, X / 16, y, method="predict_proba")
+    theirs = cleanlab_issues(y, p, n_jobs=1)
+    assert (ours & wrong).sum() > 0.95 * (theirs & wrong).sum()
+    assert wrong[ours].mean() > 0.95 * wrong[theirs].mean()
 
 
 def test_a_formula_that_overturns_most_labels_gives_way_to_the_neighbours():

@@ -11,9 +11,14 @@ class Judgement:
 
     #: Higher for a more suspect row, and NaN where nothing is known.
     scores: Array
-    #: A label, or the predicted targets.
+    #: The chance that it is wrong, and NaN there too.
+    probability: Array
+    #: The model's own held-out labels or targets; and the likeliest true ones.
+    predicted: Array
     suggested: Array
-    #: The default score past which a row is probably wrong.
+    #: The score past which a row is worth a look.
     threshold: float
     #: Whether a row that is not suspected may be called right.
     vouched: Array | bool = True
+    #: Whether any split held the row out.
+    judged: Array | bool = True

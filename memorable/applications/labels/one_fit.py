@@ -12,31 +12,36 @@ from dataclasses import replace
 import numpy as np
 from tqdm.auto import tqdm
 
+from memorable.applications.copies import first_copies, without_common_values
 from memorable.applications.labels.classes import judge_labels
 from memorable.applications.labels.judgement import Judgement
-from memorable.applications.labels.neighbours import judge_by_votes, nearest
 from memorable.applications.labels.targets import (
     MEDIAN_ERROR,
     judge_targets,
     spread,
     standard_errors,
 )
+from memorable.applications.labels.votes import judge_by_votes, nearest_others
 from memorable.devices import Array, to_numpy
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.fit import HasFeatures, HasPosterior
 from memorable.fit.removal import loo_step
 from memorable.memory import chunks
 
+# Two to ten refits rank alike, with an average precision of 0.97 on memorised digits. Five leave
+# most rows to train on even where all of them are memorised.
 _REFITS = 5
-# A refitted row is not called right once another class is three times as likely.
-_DOUBT = math.log(3)
-# Below these log-odds, a label that its neighbours contradict is no sign of memorising.
-_SLIGHT = -3.0
-# A network's errors are mostly its own once they are this many times the likelihood's noise.
+# A network's errors are mostly its own once they are this many times the likelihood's noise. On
+# clean counts, the formula lists no row at 1.1 times, and lists some from 2.1 times on.
 _MISFIT = 2
-# A network has memorised once it fits this share of the labels that their neighbours contradict,
-# or, for a regressor, once this share of its steps is unreliable.
+# A network has memorised once it fits this share of the labels that their neighbours contradict.
+# On flipped digits the share is under 0.1 before that and over 0.9 after, when the neighbours'
+# average precision is 0.98 and the formula's 0.85. The same share of unreliable steps marks a
+# regressor; a sound one has under 0.01.
 _MEMORISED = 0.5
+# Folds take over once a row's copies have this much leverage. With every row doubled, they rank as
+# the formula does where it reaches 0.25, and better at 0.35: 0.78 against 0.58.
+_HELD_BY_COPIES = 0.2
 _OR_FOLDS = ", or pass pred_probs from networks retrained over folds"
 
 
@@ -45,6 +50,19 @@ def judge_fit(fit: HasPosterior) -> Judgement:
     fit.warn_if_doubtful()
     codes, classes = fit.data.codes, fit.data.classes
     return _targets(fit) if codes is None or classes is None else _labels(fit, codes, classes)
+
+
+def copies_vouch(fit: HasPosterior) -> bool:
+    """Whether copies of a row hold up its label when it alone is left out. It then needs folds.
+
+    A network is not retrained unasked.
+    """
+    if fit.trainer.stochastic:
+        return False
+    present = np.flatnonzero(fit.weight)
+    first = without_common_values(first_copies(fit.rows[present]))
+    leverage = np.nan_to_num(fit.leverage[present])
+    return bool((np.bincount(first, leverage)[first] - leverage > _HELD_BY_COPIES).any())
 
 
 def _labels(fit: HasPosterior, codes: Array, classes: Array) -> Judgement:
@@ -62,12 +80,11 @@ def _labels(fit: HasPosterior, codes: Array, classes: Array) -> Judgement:
             learned, vouched = judgement.scores[doubted & fitted], ~doubted
             # If the formula overturns most of the labels that were fitted, it singles out none.
             overturned = (held & (logits.argmax(1) != codes)).sum() > _MEMORISED * present.sum()
-            memorised = len(learned) >= _MEMORISED * doubted.sum() and (learned > _SLIGHT).any()
+            memorised = len(learned) >= _MEMORISED * doubted.sum() and (learned > 0).any()
             if memorised or overturned:
                 return _from_neighbours(judgement, "labels", _OR_FOLDS)
         elif held.any():
             logits[held] = _refit_without(fit, np.flatnonzero(held), codes)
-            vouched = ~held | (logits.max(1) - logits[np.arange(len(codes)), codes] < _DOUBT)
     judgement = judge_labels(moderated(fit, logits, codes), codes, classes, present)
     return replace(judgement, vouched=vouched)
 
@@ -110,18 +127,18 @@ def _targets(fit: HasPosterior) -> Judgement:
         latent = to_numpy(fit.scores.loo_latent)
         errors, least = standard_errors(fit.likelihood, latent, target, weight, variance)
         spreads = spread(errors, least, target, present)
-        return judge_targets(errors, spreads, loo_step(fit, "predict"))
-    neighbours = nearest(to_numpy(features), present, None)
+        return judge_targets(errors, spreads, loo_step(fit, "predict"), present)
+    neighbours = nearest_others(to_numpy(features), present)
     if misfit:
         # The formula takes the network to follow each row to within the noise, and it does not, as
         # with large counts. What it leaves is smooth, so a row must stand out from its neighbours.
         local = np.median(abs(own[neighbours]), axis=1) / MEDIAN_ERROR
         spreads = np.maximum(spread(own, least, target, present), local)
-        return judge_targets(own, spreads, fit.predict(fit.rows, "predict"))
+        return judge_targets(own, spreads, fit.predict(fit.rows, "predict"), present)
     latent = np.median(latent[neighbours], axis=1)
     errors, least = standard_errors(fit.likelihood, latent, target, weight)
     predicted = np.median(fit.data.y[neighbours], axis=1)
-    judgement = judge_targets(errors, spread(errors, least, target, present), predicted)
+    judgement = judge_targets(errors, spread(errors, least, target, present), predicted, present)
     return _from_neighbours(judgement, "targets")
 
 

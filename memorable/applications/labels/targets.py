@@ -4,13 +4,14 @@ import numpy as np
 from scipy.stats import norm
 
 from memorable.applications.labels.judgement import Judgement
+from memorable.applications.labels.mixture import chance_of_mistake
 from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.fit.diagnostics import rounding_error
 from memorable.likelihoods import Likelihood
 
 #: The median size of standard normal noise.
 MEDIAN_ERROR = float(norm.ppf(0.75))
-# The chance that normal noise alone gets any row called probably wrong.
+# The chance that normal noise alone gets any row listed.
 _FALSE_ALARM = 0.05
 # Targets pile up at a value that this share of them has.
 _PILE = 0.1
@@ -43,6 +44,29 @@ def standard_errors(
     return errors, rounding * np.sqrt(np.nan_to_num(precision[present]).mean(0))
 
 
+def quantile_errors(predicted: Array, target: Array, weight: Array) -> Array:
+    """Errors ``(n, C)`` under the pinball loss, on the scale of standard normal noise.
+
+    That loss expects a set share of the targets above the prediction, and prices the two sides
+    differently. So each side has its own scale, and 0 is where the median target lies.
+    """
+    present = weight > 0
+    gaps = (target - predicted) * np.sqrt(np.where(present, weight, weight[present].mean()))[
+        :, None
+    ]
+    return np.stack([_two_sided(gap, gap[present & ~np.isnan(gap)]) for gap in gaps.T], 1)
+
+
+def _two_sided(gaps: Array, usual: Array) -> Array:
+    above, below = usual[usual > 0], -usual[usual < 0]
+    if min(len(above), len(below)) < _FEWEST_OUTSIDE:
+        return np.asarray(gaps - np.median(usual))
+    level = len(below) / (len(above) + len(below))
+    low, middle, high = norm.ppf([level / 2, level, (1 + level) / 2])
+    scales = np.median(above) / (high - middle), np.median(below) / (middle - low)
+    return np.asarray(middle + gaps / np.where(gaps > 0, *scales))
+
+
 def spread(errors: Array, least: Array, target: Array, present: Array) -> Array:
     """The robust standard deviation ``(C,)`` of each target's errors."""
     pairs = zip(errors[present].T, target[present].T, strict=True)
@@ -50,10 +74,12 @@ def spread(errors: Array, least: Array, target: Array, present: Array) -> Array:
     return np.asarray(np.where(found > 0, found, 1))
 
 
-def judge_targets(errors: Array, spreads: Array, predicted: Array) -> Judgement:
-    """Score each row by the largest of its errors."""
+def judge_targets(errors: Array, spreads: Array, predicted: Array, present: Array) -> Judgement:
+    """Score each row by the largest of its errors. It is wrong if any of its targets is."""
+    sizes = abs(errors) / spreads
+    right = np.prod([1 - chance_of_mistake(each, present) for each in sizes.T], axis=0)
     threshold = float(norm.isf(_FALSE_ALARM / (2 * errors.size)))
-    return Judgement((abs(errors) / spreads).max(1), predicted, threshold)
+    return Judgement(sizes.max(1), 1 - right, predicted, predicted, threshold)
 
 
 def _spread(errors: Array, target: Array) -> float:

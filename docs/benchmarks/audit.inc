@@ -1,0 +1,75 @@
+.. _audit_benchmarks:
+
+The audit
+---------
+
+``python examples/benchmarks/bench_audit.py DATA``, with ``OMP_NUM_THREADS=1``.
+
+Beside Datalab
+~~~~~~~~~~~~~~
+
+The ``against_datalab`` case plants faults in public data, under a logistic model. A tenth of the labels are
+flipped. 2% of the rows are repeated and 2% of the test rows leak, half of each with small changes. 0.5% of the rows are outliers. Exact
+copies that the data already had count as true, but its own near duplicates and outliers count as mistakes.
+
+cleanlab's Datalab gets five folds of the same model, the model's features, and its default checks. It has no check
+for leaks, so we ran its duplicate check on both sets together, untimed. Each cell has our precision / recall,
+and then Datalab's, from one run. Our limits for near duplicates and outliers were chosen on these data sets,
+with other planted rows.
+
+.. list-table::
+   :header-rows: 1
+
+   * - Data
+     - Probably wrong
+     - Duplicates
+     - Outliers
+     - Leaks
+     - Seconds
+   * - Wine quality, 5,327 rows
+     - 0.45 / 0.27; 0.19 / 0.76
+     - 0.94 / 1.00; 0.90 / 1.00
+     - 0.25 / 1.00; 0.21 / 0.65
+     - 0.91 / 1.00; 0.89 / 1.00
+     - 4.7; 2.2
+   * - Adult, 26,699 rows
+     - 0.75 / 0.53; 0.50 / 0.70
+     - 0.81 / 0.99; 0.19 / 1.00
+     - 0.92 / 0.96; 0.00 / 0.00
+     - 0.70 / 1.00; 0.12 / 1.00
+     - 19; 29
+   * - banking77, 10,253 rows
+     - 0.81 / 0.94; 0.67 / 0.79
+     - 0.51 / 0.59; 0.39 / 0.59
+     - 0.97 / 0.60; 1.00 / 0.24
+     - 0.29 / 0.65; 0.21 / 0.65
+     - 53; 21
+
+"Probably wrong" is a shorter list than Datalab's, so it is more precise and often finds fewer. Taking as many rows
+as Datalab flags, our precision / recall is 0.18 / 0.74 on wine, 0.52 / 0.73 on Adult and 0.80 / 0.94 on banking77.
+Most of our time goes to the refits for the cleanings and to the rows' effects, which Datalab does not have.
+The machine had other work during these timings.
+
+Does the advice hold?
+~~~~~~~~~~~~~~~~~~~~~
+
+The ``recommendation`` case audits up to 3,000 rows, follows the advice, and scores on other rows with true
+labels. It has 14 pairs of a data set (Adult, wine, digits, California housing) and a model (linear, neighbours,
+boosting, forest). With the labels as they are, no cleaning was recommended for any of them. With a fifth made wrong,
+three were, and none lowered the fresh score:
+
+=============================== ================ =============== ==========
+Data and model                  Cleaning         Stated gain     Fresh gain
+=============================== ================ =============== ==========
+Digits, boosting                relabel suspects 0.019 ± 0.007   0.012
+Digits, forest                  relabel suspects 0.026 ± 0.007   0.000
+California housing, boosting    drop suspects    0.058 ± 0.013   0.775
+=============================== ================ =============== ==========
+
+The advice is cautious: on so few rows, with wrong labels among those that score, most gains cannot be shown.
+
+Ten times the rows
+~~~~~~~~~~~~~~~~~~
+
+The ``scale`` case audits rows like Adult's under a logistic Pipeline. 10,000 rows take 4.4 s, and 100,000 take
+61 s, with a peak of 0.93 GB for the whole process.

@@ -1,0 +1,1 @@
+"""The parts of ``audit``: one file for each kind of finding, and the report."""

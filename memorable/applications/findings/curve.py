@@ -1,0 +1,122 @@
+"""What each cleaning gains, measured by refits on rows that took no part in choosing it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from sklearn.utils import _safe_indexing
+from tqdm.auto import tqdm
+
+from memorable.applications.findings.cleanings import Cleaner, Step
+from memorable.applications.findings.scoring import HeldOut, blocks_of, jackknife_variance
+from memorable.applications.labels.folds import judge_by_folds
+from memorable.applications.labels.judgement import Judgement
+from memorable.applications.labels.splits import Splits, within
+from memorable.applications.labels.training import Training
+from memorable.devices import Array
+
+# Folds are scored until they hold this many rows. Accuracy then has a standard error of half a
+# point, between two models that disagree on one row in twenty.
+_ENOUGH_ROWS, _MOST_FOLDS = 2000, 5
+# The held-out rows are cut into about this many blocks in all, for the standard errors.
+BLOCKS = 20
+# The chance of recommending a cleaning when none of them gains anything.
+_FALSE_ALARM = 0.05
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Training rows, what they alone say of their labels, and other rows to score on."""
+
+    rows: Array
+    judgement: Judgement
+    held_out: HeldOut
+
+
+def trials_by_folds(
+    training: Training,
+    splits: Splits,
+    units: Array,
+    generator: np.random.RandomState,
+) -> Iterator[Trial]:
+    """Hold out a fold, and judge the other folds' labels afresh among themselves.
+
+    The last splits come first, since those of a time series have the most to train on.
+    """
+    splits, usable, scored = _merged(splits), [], training.present[:0]
+    for train, test in reversed(splits):
+        train, test = (np.intersect1d(rows, training.present) for rows in (train, test))
+        test = np.setdiff1d(test, scored)  # a row that scored twice would shrink the errors
+        if len(test) and (inner := within(splits, train) or _halved(train, units)):
+            usable.append((train, test, inner))
+            scored = np.r_[scored, test]
+        enough = len(scored) >= _ENOUGH_ROWS and len(np.unique(units[scored])) >= BLOCKS
+        if enough or len(usable) == _MOST_FOLDS:
+            break
+    for train, test, inner in usable:
+        blocks = blocks_of(units[test], max(2, BLOCKS // len(usable)), generator)
+        weight = None if training.weight is None else training.weight[test]
+        held_out = HeldOut(_safe_indexing(training.X, test), training.y[test], weight, blocks)
+        yield Trial(train, judge_by_folds(training, inner), held_out)
+
+
+def _merged(splits: Splits) -> Splits:
+    """Many small folds, as in leave-one-out, as a few large ones."""
+    held_out = np.concatenate([test for _, test in splits])
+    if len(splits) <= _MOST_FOLDS or len(np.unique(held_out)) < len(held_out):
+        return splits
+    runs = [[splits[at] for at in run] for run in np.array_split(range(len(splits)), _MOST_FOLDS)]
+    return [
+        (reduce(np.intersect1d, [x[0] for x in run]), np.concatenate([x[1] for x in run]))
+        for run in runs
+    ]
+
+
+def _halved(rows: Array, units: Array) -> Splits:
+    """For when no other split lies within these rows, as with two folds or a single split."""
+    one = np.unique(units[rows], return_inverse=True)[1] % 2 == 1
+    return [(rows[one], rows[~one]), (rows[~one], rows[one])] if one.any() else []
+
+
+def cleaning_curve(
+    training: Training,
+    cleaner: Cleaner,
+    steps: dict[Step, int],
+    trials: Iterator[Trial],
+    scorer: Callable[..., float],
+) -> tuple[pd.DataFrame, float]:
+    """A line for each step; and the score with no cleaning."""
+    tables, sizes = [], []
+    for trial in trials:
+        plain = trial.held_out.scores(training.fit(trial.rows), scorer)
+        tables.append([plain])
+        for step in tqdm(steps, "Trying cleanings", unit="fit", delay=2, leave=False):
+            left, labels = cleaner.apply(step, trial.rows, trial.judgement)
+            same = not cleaner.count(trial.rows, left, labels)
+            model = None if same else training.fit(left, labels=labels)
+            tables[-1].append(plain if same else trial.held_out.scores(model, scorer))
+        sizes.append(len(trial.held_out.y))
+    if not tables:
+        raise ValueError("There are too few rows or groups to hold any out and judge the rest.")
+    shares = np.array(sizes) / sum(sizes)
+    gain, error, freedom = _pooled([np.array(each)[1:] - each[0] for each in tables], shares)
+    sure = gain > stats.t.isf(_FALSE_ALARM / max(len(steps), 1), freedom) * error
+    best = np.arange(len(steps)) == np.argmax(np.r_[np.where(sure, gain, -np.inf), 0])
+    columns: dict[str, Any] = {"action": [each[0] for each in steps], "n_rows": [*steps.values()]}
+    columns |= {"gain": gain, "standard_error": error, "recommended": best}
+    return pd.DataFrame(columns), float(shares @ [each[0][0] for each in tables])
+
+
+def _pooled(gains: list[Array], shares: Array) -> tuple[Array, Array, int]:
+    """The mean gain over the trials, its standard error, and the degrees of freedom of that."""
+    each = np.array([trial[:, 0] for trial in gains])
+    variance = shares**2 @ np.array([jackknife_variance(trial) for trial in gains])
+    if len(gains) > 1:  # trials also differ by the luck of training, which blocks cannot show
+        between = each.var(0, ddof=1) / len(gains)
+        variance = np.where(np.isfinite(variance), np.maximum(variance, between), between)
+    freedom = max(sum(trial.shape[1] - 2 for trial in gains), len(gains) - 1, 1)
+    return shares @ each, np.sqrt(variance), freedom

@@ -1,0 +1,54 @@
+"""How much each row adds to the error on rows that the model has not seen."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.utils import _safe_indexing
+
+from memorable.applications.findings.scoring import HeldOut
+from memorable.applications.labels.training import Training
+from memorable.applications.metric_influence import metric_influence
+from memorable.devices import Array
+from memorable.estimators.from_fitted import from_fitted
+from memorable.estimators.refit import cut
+from memorable.estimators.unwrap import Parts
+
+
+def row_effects(training: Training, halves: tuple[Array, Array], test: HeldOut | None) -> Array:
+    """On the test rows; or, without any, each half's effects on the other half.
+
+    A row counts for twice as much among half as many, so those effects are halved.
+    """
+    effects, present = np.full(len(training.y), np.nan), training.present
+    if test is not None:
+        effects[present] = _effects(training, present, test.X, test.y, None)
+        return effects
+    first, second = (np.intersect1d(half, present) for half in halves)
+    for rows, others in ((first, second), (second, first)):
+        queries = [cut(x, others, len(effects)) for x in (training.X, training.y, training.weight)]
+        effects[rows] = _effects(training, rows, *queries) * len(rows) / len(present)
+    return effects
+
+
+def _effects(training: Training, rows: Array, X_test: Any, y_test: Array, weights: Any) -> Array:
+    X, y, n_rows = _safe_indexing(training.X, rows), training.y[rows], len(training.y)
+    params = {name: cut(value, rows, n_rows) for name, value in training.params.items()}
+    weight = cut(training.weight, rows, n_rows)
+    model = Training(training.template, X, y, weight, params, training.seed).fit(np.arange(len(y)))
+    if not Parts.of(model).ours:
+        model = from_fitted(model, X, y, weight, params=params, random_state=training.seed)
+    asked = np.arange(len(y_test))
+    asked = asked[np.isin(y_test, y)] if is_classifier(model) else asked
+    table = metric_influence(
+        model,
+        X,
+        y,
+        X_test=_safe_indexing(X_test, asked),
+        y_test=y_test[asked],
+        metric="error",
+        sample_weight_test=cut(weights, asked, len(y_test)),
+    )
+    effects = np.full(len(rows), np.nan)
+    effects[table.row] = table.effect
+    return effects
