@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
-from memorable.applications.torch_jobs import ORIGIN, labels_of
+from memorable.applications.torch_jobs import ORIGIN, labels_of, with_module_read
 from memorable.datamodel import LocalDatamodel
 from memorable.devices import Array
 from memorable.estimators.torch_model import TorchModel
@@ -89,6 +89,7 @@ def explain_prediction(
         )
         table.attrs |= {"method": "retraining", "fidelity": estimator.fidelity_}
         return table
+    estimator, X, y = with_module_read(estimator, X, y)
     if isinstance(estimator, TorchModel):
         effects, known = estimator.influence(query, y_query), labels_of(estimator)
         columns = ({**known, "effect": _one_target(each, target)} for each in effects)

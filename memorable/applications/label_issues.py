@@ -17,7 +17,7 @@ from memorable.applications.labels.one_fit import copies_vouch, judge_fit
 from memorable.applications.labels.splits import make_splits
 from memorable.applications.labels.training import Training, to_retrain
 from memorable.applications.labels.transformed import Transformed
-from memorable.applications.torch_jobs import held_out_probabilities
+from memorable.applications.torch_jobs import held_out_probabilities, with_module_read
 from memorable.devices import Array
 from memorable.estimators.foreign.cloned import Table
 from memorable.estimators.torch_model import TorchModel
@@ -123,6 +123,7 @@ def find_label_issues(
     7            2                0
     """
     check_number("threshold", threshold, also=[None])
+    estimator, X, y = with_module_read(estimator, X, y)
     if isinstance(estimator, TorchModel) and pred_probs is None:
         X, (y, pred_probs) = None, held_out_probabilities(estimator, y, cv, params)
     X, y = with_targets(X, y)

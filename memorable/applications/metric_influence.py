@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.metrics import get_scorer_names
 
 from memorable.applications.scorer_metric import ScorerMetric
-from memorable.applications.torch_jobs import metric_table
+from memorable.applications.torch_jobs import metric_table, with_module_read
 from memorable.estimators.torch_model import TorchModel
 from memorable.estimators.unwrap import by_position, unwrap
 from memorable.fit import HasEffects, require
@@ -93,6 +93,7 @@ def metric_influence(
     2
     """
     table: pd.DataFrame
+    estimator, X, y = with_module_read(estimator, X, y)
     if isinstance(estimator, TorchModel):
         unused = {"refine": refine, "sample_weight_test": sample_weight_test}
         table = metric_table(estimator, X_test, y_test, metric, groups, **unused)

@@ -9,6 +9,7 @@ from scipy.special import log_softmax, softmax
 from torch import Tensor, nn
 
 from memorable.devices import Array
+from memorable.estimators.from_fitted import from_fitted
 from memorable.estimators.ridge import MemorableRidge
 from memorable.estimators.torch_model import TorchModel
 from memorable.estimators.unwrap import by_position
@@ -21,6 +22,15 @@ from memorable.ranking import top_rows
 
 #: As ``HasEffects.origin``.
 ORIGIN = {"method": "formula", "fidelity": np.nan}
+
+
+def with_module_read(estimator: Any, X: Any, y: Any) -> tuple[Any, Any, Any]:
+    """A job's first arguments, with a raw torch module turned into its ``from_torch``."""
+    if not isinstance(estimator, nn.Module):
+        return estimator, X, y
+    if X is None:
+        raise ValueError("A torch module does not keep its training rows. Pass X, or X and y.")
+    return from_fitted(estimator, X, y, random_state=0), None, None
 
 
 def labels_of(model: TorchModel) -> dict[str, Array]:

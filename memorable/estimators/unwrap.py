@@ -12,6 +12,7 @@ from sklearn.base import is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import get_tags
+from torch.nn import Module
 
 from memorable.devices import Array
 from memorable.estimators.base import MemorableModel, scoring_on_demand
@@ -182,6 +183,11 @@ class Parts:
     def of(cls, estimator: Any, weight: Any = None, params: Any = None) -> "Parts":
         """Of any nesting of Pipelines and searches, fitted or not."""
         steps, model = take_apart(estimator)
+        if isinstance(model, Module):
+            raise ValueError(
+                "This needs to know how the torch module is trained. Wrap it in MemorableNet, or "
+                "for a LocalDatamodel give from_torch your own retrain function."
+            )
         known = hasattr(model, "__sklearn_tags__") and not isinstance(model, type)
         if not known or not (is_classifier(model) or is_regressor(model)):
             raise ValueError(

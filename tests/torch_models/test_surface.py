@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from memorable import (
+    LocalDatamodel,
     explain_prediction,
     find_label_issues,
     from_fitted,
@@ -288,3 +289,14 @@ def test_wrong_labels_are_found_although_the_network_has_learned_them():
     assert table.suggested_label.tolist() == ((y[:6] - 1) % 3).tolist()
     with pytest.raises(ValueError, match="highest self_influence_"):
         find_label_issues(from_torch(module, (X, X[:, :3].softmax(1))))
+
+
+def test_a_job_takes_a_raw_module_or_says_what_to_wrap_it_in():
+    module = seeded(lambda: nn.Linear(5, 3)).double()
+    table = explain_prediction(module, X, y, query=X[:1], k=2)
+    wrapped = explain_prediction(from_torch(module, (X, y), random_state=0), query=X[:1], k=2)
+    assert_array_equal(table.effect, wrapped.effect)
+    assert len(find_label_issues(module, X, y)) == len(X)
+    assert len(metric_influence(module, X, y, X_test=X[:4], y_test=y[:4])) == len(X)
+    with pytest.raises(ValueError, match="MemorableNet"):
+        LocalDatamodel(module).fit(X, y)
