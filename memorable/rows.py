@@ -29,7 +29,9 @@ def count_rows(X: Any) -> int:
     """The length of any table, or of the entries of a dict."""
     if isinstance(X, Mapping) and not sparse.issparse(X):
         return count_rows(next(iter(X.values()), ()))
-    return int(X.shape[0] if hasattr(X, "shape") else len(X))
+    if hasattr(X, "shape"):
+        return int(X.shape[0])
+    return len(X if hasattr(X, "__len__") else np.asarray(X))
 
 
 def join_rows(parts: Sequence[Matrix]) -> Matrix:
