@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from sklearn.base import is_classifier
+from sklearn.linear_model import LogisticRegression
 
 from memorable import MemorableGLM, MemorableGP, MemorableLogistic, MemorableNet, MemorableRidge
 
@@ -60,3 +61,10 @@ def assert_same(left, right, tolerance=1e-9):
         np.testing.assert_allclose(
             left[name], right[name], rtol=tolerance, atol=tolerance, equal_nan=False, err_msg=name
         )
+
+
+def with_l1(share):
+    """The settings of a LogisticRegression. scikit-learn 1.8 replaced its ``penalty``."""
+    if LogisticRegression().l1_ratio is not None:
+        return {"l1_ratio": share}
+    return {"penalty": "l1"} if share == 1 else {"penalty": "elasticnet", "l1_ratio": share}

@@ -38,10 +38,10 @@ from sklearn.tree import DecisionTreeClassifier
 
 from memorable import MemorableLogistic, UnreliableScoresWarning, find_label_issues, from_fitted
 from tests.applications.cases import blobs, frame, line, nested
+from tests.families import with_l1
 
 NAMES = np.array(["c", "a", "b"])
-# scikit-learn 1.8 replaced ``penalty`` by ``l1_ratio``.
-L1 = {"penalty": "l1"} if LogisticRegression().l1_ratio is None else {"l1_ratio": 1}
+L1 = with_l1(1)
 BOOSTED = HistGradientBoostingClassifier(max_iter=10, min_samples_leaf=10)
 
 
@@ -56,7 +56,8 @@ def listed(table):
 def flipped(n_classes=3):
     """Rows sorted by class, which only shuffled folds can serve, with two wrong labels."""
     X, clean = blobs(n_classes, spread=0.6)
-    X, clean = X[np.argsort(clean)], np.sort(clean)
+    centres = np.array([X[clean == each].mean(0) for each in range(n_classes)])
+    X, clean = X[np.lexsort((np.linalg.norm(X - centres[clean], axis=1), clean))], np.sort(clean)
     y = clean.copy()
     y[[4, 61]] = (y[[4, 61]] + 1) % n_classes
     return X, NAMES[y], NAMES[clean]

@@ -49,8 +49,9 @@ def test_the_model_fitted_on_all_rows_passes_through():
     pipeline.fit(X, y)
     for method in ("predict_proba", "predict_log_proba", "decision_function"):
         assert_allclose(getattr(model, method)(X), getattr(pipeline, method)(X))
-    for name in ("residuals_", "leverage_", "lambda_", "classes_"):
-        assert_array_equal(getattr(model, name), getattr(pipeline[-1], name))
+    for name in ("residuals_", "leverage_", "lambda_"):
+        assert_allclose(getattr(model, name), getattr(pipeline[-1], name), rtol=1e-13)
+    assert_array_equal(model.classes_, pipeline.classes_)
     assert_array_equal(model.predict(X), pipeline.predict(X))
     assert model.score(X, y) == pipeline.score(X, y)
     assert model.feature_names_in_.tolist() == list("abcd")

@@ -24,6 +24,7 @@ from sklearn.svm import SVC, SVR, LinearSVC
 
 import memorable as mm
 from memorable.surrogate.encoding import Encoder
+from tests.families import with_l1
 
 pytestmark = pytest.mark.filterwarnings("ignore:Additivity is poor")
 N = 200
@@ -211,7 +212,7 @@ def test_a_formula_says_that_nothing_was_retrained():
     [
         (Lasso(0.15, tol=1e-12), "real", 1e-6),
         (ElasticNet(0.2, tol=1e-12), "targets", 0.01),
-        (LogisticRegression(C=0.1, l1_ratio=1, solver="liblinear", tol=1e-8), "binary", 0.03),
+        (LogisticRegression(C=0.1, **with_l1(1), solver="liblinear", tol=1e-8), "binary", 0.03),
         (LinearSVC(C=0.1, tol=1e-10, class_weight={0: 2}), "binary", 1e-3),
         (LinearSVC(C=0.1, tol=1e-10, intercept_scaling=3), "classes", 0.05),
     ],

@@ -22,6 +22,7 @@ from memorable import (
     find_flip_set,
     from_fitted,
 )
+from tests.families import with_l1
 from tests.foreign.data import mixed_frame, problem
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -249,8 +250,8 @@ def test_folds_that_do_not_repeat_give_a_warning_and_other_rows_are_still_refuse
     [
         (sk.Lasso(), "Lasso"),
         (SVC(), "SVC"),
-        (sk.LogisticRegression(l1_ratio=1, solver="saga"), "an L1 penalty"),
-        (sk.LogisticRegression(l1_ratio=0.5), "an L1 penalty"),
+        (sk.LogisticRegression(**with_l1(1), solver="saga"), "an L1 penalty"),
+        (sk.LogisticRegression(**with_l1(0.5)), "an L1 penalty"),
         (sk.LogisticRegressionCV(refit=False), "refit=False"),
         (sk.Ridge(positive=True), "positive=True"),
         (sk.Ridge([1, 2]), "an alpha for each target"),

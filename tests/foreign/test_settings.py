@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import sklearn
 from lightgbm import LGBMRegressor
 from numpy.testing import assert_allclose
+from packaging.version import parse as parse_version
 from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer, load_iris
 from sklearn.ensemble import GradientBoostingRegressor, HistGradientBoostingRegressor
@@ -108,6 +110,7 @@ def test_the_first_score_under_a_class_factor_moves_as_in_a_refit():
     assert np.linalg.norm(found - right) < 0.03 * np.linalg.norm(right)
 
 
+@pytest.mark.skipif(parse_version(sklearn.__version__) < parse_version("1.9"), reason="no splitter")
 def test_subsampled_trees_get_the_rows_that_an_encoder_cross_fitted():
     rng = np.random.default_rng(1)
     X = rng.integers(30, size=(200, 2))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.utils.extmath import row_norms
 
 from memorable.applications.findings.exhibits import Exhibit, Showcase, as_text
 from memorable.applications.neighbours import nearest
@@ -54,7 +55,7 @@ def duplicates(show: Showcase, first: Array, conflicts: Array, points: Any) -> l
 
 
 def _distance(gap: Any) -> float:
-    return float((gap * gap).sum() ** 0.5)
+    return float(row_norms(gap)[0])
 
 
 def leaks(show: Showcase, table: pd.DataFrame, n_rows: int) -> list[Example]:

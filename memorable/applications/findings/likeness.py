@@ -51,7 +51,7 @@ class Neighbourhoods:
         """For each row, the first row of its set of exact and near duplicates."""
         one, place = np.nonzero(self._near(self.distances))
         links = np.ones(len(one)), (one, self.found[one, place])
-        graph = sparse.coo_array(links, shape=(len(self.first),) * 2)
+        graph = sparse.csr_matrix(links, shape=(len(self.first),) * 2)  # with 32-bit indices
         return first_of_each(connected_components(graph, directed=False)[1][self.point_of])
 
     def leaks(self, queries: Any) -> pd.DataFrame:

@@ -55,13 +55,14 @@ def odds_of_wrong(logits: Array, codes: Array, usual: Array) -> tuple[Array, Arr
     stride = math.ceil(len(rows) * size / _MOST_LOGITS)
     rows = rows[np.lexsort((standard[rows, codes[rows]], codes[rows]))][stride // 2 :: stride]
     # From here on each row is a column, which is several times as fast for a few classes.
-    z, labels = to_tensor(standard[rows].T.copy(), CPU), to_tensor(codes[None, rows], CPU, None)
+    # The labels get their first axis in torch, as gather in torch 2.5 misreads NumPy's strides.
+    z, labels = to_tensor(standard[rows].T.copy(), CPU), to_tensor(codes[rows], CPU, None)[None]
     counts = np.bincount(codes[rows], minlength=size) + 0.5
     calibration = _calibrate(z, labels, counts)
     noise = _fit_noise(_calibrated(calibration, z), labels, counts)
     odds, other = np.empty(len(codes)), np.empty(len(codes), np.intp)
     for part in chunks(len(codes), 8 * size):
-        z, labels = to_tensor(standard[part].T.copy(), CPU), to_tensor(codes[None, part], CPU, None)
+        z, labels = to_tensor(standard[part].T.copy(), CPU), to_tensor(codes[part], CPU, None)[None]
         joint = _joint(noise, _calibrated(calibration, z), labels)
         others = joint.scatter(0, labels, -math.inf)
         odds[part] = to_numpy(others.logsumexp(0) - joint.gather(0, labels)[0])
