@@ -34,7 +34,6 @@ _AXES_ROWS, _CURVATURE_ROWS = 512, 256
 
 
 @stored("gradients.plan")
-@stored("gradients.plan")
 @dataclass(frozen=True)
 class Plan:
     """What is the same for every module that is explained on one set of rows."""
@@ -68,7 +67,6 @@ class Plan:
         return first[spread(self.rows[first], count)]
 
 
-@stored("gradients.attribution")
 @stored("gradients.attribution")
 @dataclass(frozen=True)
 class Attribution:

@@ -110,7 +110,6 @@ def _indexable(values: Any) -> Any:
 
 
 @stored("gradients.collation")
-@stored("gradients.collation")
 @dataclass(frozen=True)
 class Collation:
     """The user's ``collate_fn``, if any. It gets copies of the rows, as some pop their fields."""

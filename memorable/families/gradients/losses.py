@@ -46,7 +46,12 @@ def _transformer(module: nn.Module) -> Any:
 
 
 def _is_causal(model: Any) -> bool:
-    return bool(model.can_generate()) and not getattr(model.config, "is_encoder_decoder", False)
+    masked = type(model).__name__.endswith("MaskedLM")  # older versions let those generate
+    return (
+        bool(model.can_generate())
+        and not masked
+        and not getattr(model.config, "is_encoder_decoder", False)
+    )
 
 
 def _forward(module: nn.Module, batch: Any, *, own_loss: bool = False) -> tuple[Any, Any, Any]:
@@ -136,7 +141,6 @@ _KINDS: dict[str, Callable[[Tensor, Tensor], Tensor | None]] = {
 
 
 @stored("gradients.usual_loss")
-@stored("gradients.usual")
 @dataclass(frozen=True)
 class Usual:
     """One of the usual losses, for each row or token. Padding and labels of -100 have none."""
@@ -168,7 +172,6 @@ class Usual:
 
 
 @stored("gradients.reported_loss")
-@stored("gradients.reported")
 @dataclass(frozen=True)
 class Reported:
     """The loss that a Hugging Face model reports, for a batch of one row."""

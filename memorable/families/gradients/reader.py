@@ -31,7 +31,6 @@ class Factors(NamedTuple):
 
 
 @stored("gradients.matrix")
-@stored("gradients.matrix")
 @dataclass(frozen=True)
 class Matrix:
     """A weight and any bias, seen as one ``(O, I)`` matrix whose last column is the bias."""
@@ -80,7 +79,6 @@ def per_row(values: Any, n_rows: int, name: str) -> Tensor:
     return values.reshape(n_rows, -1).sum(1, dtype=torch.promote_types(values.dtype, torch.float32))
 
 
-@stored("gradients.reader")
 @stored("gradients.reader")
 @dataclass(frozen=True)
 class Reader:

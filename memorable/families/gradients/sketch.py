@@ -33,7 +33,6 @@ _FEWEST_VALUES = 16
 
 
 @stored("gradients.side")
-@stored("gradients.side")
 @dataclass(frozen=True)
 class Side:
     """``L`` or ``R``, with ``size`` columns."""
@@ -69,7 +68,6 @@ def _folded(x: Tensor, scale: Tensor, size: int) -> Tensor:
     return total
 
 
-@stored("gradients.sketch")
 @stored("gradients.sketch")
 @dataclass(frozen=True)
 class Sketch:

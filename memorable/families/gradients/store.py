@@ -23,7 +23,6 @@ _ABANDONED_SECONDS = 3600
 
 
 @stored("gradients.store")
-@stored("gradients.store")
 class Store:
     """A file appears whole or not at all, and its name holds its checksum."""
 

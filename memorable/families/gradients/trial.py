@@ -33,7 +33,6 @@ _CPU_BATCH_BYTES = 2**28
 
 
 @stored("gradients.setup")
-@stored("gradients.setup")
 @dataclass(frozen=True)
 class Setup:
     """All that is needed to take one module's gradients."""
