@@ -46,7 +46,8 @@ def from_fitted(
         The refits of a model with no formula, rounded up to even. The result keeps them, so new
         queries need no training. Half as many more check it, and one repeats the whole fit.
     random_state : int, RandomState or None, default=None
-        Decides the rows and the seeds of those refits.
+        Decides the rows and the seeds of those refits. ``None`` is the same on every call, and is
+        what the jobs use.
 
     Returns
     -------
@@ -86,7 +87,7 @@ def from_fitted(
         return from_torch(estimator, X if y is None else (X, y), random_state=random_state)
     parts = Parts.of(estimator, sample_weight, params)
     check_number("n_subsets", n_subsets, at_least=4, integer=True)
-    seed = draw_seed(random_state)
+    seed = 0 if random_state is None else draw_seed(random_state)
     if not parts.fitted:
         raise NotFittedError("from_fitted needs a fitted estimator. Call fit on it first.")
     model = unwrap(parts, X, y).model

@@ -47,12 +47,18 @@ def test_a_setting_that_no_reader_models_is_named(model, cause):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"criterion__ignore_index": 0}, "ignore_index"),
         ({"iterator_train__sampler": WeightedRandomSampler(np.ones(60), 60)}, "sampler"),
     ],
 )
 def test_a_skorch_setting_that_changes_the_objective_is_named(settings, cause):
     assert cause in obstacle(softmax_net(max_epochs=2, **settings).fit(*for_torch()[:2]))
+
+
+def test_rows_under_ignore_index_have_no_effect():
+    X = for_torch()[0]
+    y, net = X[:, :3].argmax(1), softmax_net(module__out_features=3, criterion__ignore_index=2)
+    effects = from_fitted(net.fit(X, y), X, y).influence(X[:3])
+    assert effects.any(0).tolist() == (y != 2).tolist()
 
 
 def test_a_batch_size_counts_under_either_name():

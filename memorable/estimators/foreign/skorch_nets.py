@@ -60,8 +60,6 @@ def obstacle(net: Any) -> str | None:
         usual = getattr(value, "__module__", "").startswith(("skorch.", "torch.utils.data"))
         if not (_KNOWN.fullmatch(name) or (name in _OF_SKORCH and usual)) and value is not None:
             return f"{name}={value!r}"
-    if getattr(criterion, "ignore_index", -100) != -100:
-        return "ignore_index"
     for each in net.callbacks if isinstance(net.callbacks, list) else ():
         kind = type(each[1] if isinstance(each, tuple) else each)
         hooks = (getattr(kind, name, None) for name in ("on_batch_begin", "on_grad_computed"))
@@ -93,6 +91,8 @@ def adopt(fitted: Any, X: Any, y: Any, weight: Array | None, params: Params) -> 
     weight = np.zeros(n_rows)
     weight[getattr(parts[0], "indices", slice(None))] = 1
     n_trained, weight = int(weight.sum()), weight * _class_weights(criterion, np.asarray(y))
+    if hasattr(criterion, "ignore_index"):
+        weight *= np.ravel(y) != criterion.ignore_index
 
     # skorch minimises (summed loss) / divisor + weight_decay |w|^2 / 2.
     by_weight = isinstance(criterion, nn.NLLLoss | nn.CrossEntropyLoss)
