@@ -125,3 +125,10 @@ def require_room_for_blocks(n_rows: int, n_classes: int) -> None:
         f"Class-by-class blocks for {n_rows:,} rows and {n_classes:,} classes",
         "Use fewer rows or merge classes. If y is a quantity, use a regressor.",
     )
+
+
+def cause_of_failure(error: Exception) -> str:
+    """Why a refit failed, for a report. A lack of memory is no fault of its rows, and is raised."""
+    if is_out_of_memory(error):
+        raise error
+    return f"{type(error).__name__}: {error}"

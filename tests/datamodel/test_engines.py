@@ -13,6 +13,7 @@ from tqdm import tqdm
 import memorable
 from memorable import MemorableLogistic, MemorableRidge, UnreliableScoresWarning
 from memorable.datamodel.assembly import choose_engine
+from memorable.datamodel.running.engines import read_each
 from memorable.families.linear.trainer import LinearTrainer
 from memorable.fit import NotStackableError
 from tests.datamodel.helpers import (
@@ -251,3 +252,14 @@ def test_a_stack_whose_models_are_handed_over_is_halved_too(monkeypatch):
     monkeypatch.setattr("memorable.datamodel.measurement.choose_engine", choose)
     with pytest.raises(InterruptedError):
         fitted(memorable.MemorableNet(max_epochs=3, batch_size=32), classification())
+
+
+def test_a_lack_of_memory_is_raised_also_after_another_failure():
+    errors = iter([ValueError("first"), MemoryError("second")])
+
+    class Failing:
+        def refit(self, mask, seed):
+            raise next(errors)
+
+    with pytest.raises(MemoryError, match="second"):
+        read_each(lambda *given: given, Failing(), np.ones((2, 3), dtype=bool), np.arange(2))

@@ -12,7 +12,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from memorable.datamodel.learner import Learner
 from memorable.devices import Array, is_out_of_memory
 from memorable.fit import Fit, NotStackableError, Stack
-from memorable.memory import chunks, fits_in_memory, free_bytes
+from memorable.memory import cause_of_failure, chunks, fits_in_memory, free_bytes
 
 #: Masks ``(k, N)`` and seeds ``(k,)``.
 Job: TypeAlias = tuple[Array, Array]
@@ -53,15 +53,9 @@ def all_outputs(learner: Learner, fits: list[Fit | None], cause: str | None) -> 
         try:
             outputs[number] = np.nan if fit is None else learner.outputs_of(fit)
         except Exception as error:
-            cause = cause or _cause(error)
+            failure = cause_of_failure(error)
+            cause = cause or failure
     return outputs, cause
-
-
-def _cause(error: Exception) -> str:
-    """Any estimator may raise anything. That costs its subset, and the caller reports it."""
-    if is_out_of_memory(error):
-        raise error
-    return f"{type(error).__name__}: {error}"
 
 
 def read_each(function: Reader[T], learner: Learner, masks: Array, seeds: Array) -> T:
@@ -72,7 +66,8 @@ def read_each(function: Reader[T], learner: Learner, masks: Array, seeds: Array)
         try:
             fits[number] = learner.refit(mask, seed)
         except Exception as error:
-            cause = cause or _cause(error)
+            failure = cause_of_failure(error)
+            cause = cause or failure
     return function(learner, fits, cause)
 
 

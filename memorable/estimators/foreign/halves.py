@@ -10,11 +10,11 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from memorable.codec import stored
-from memorable.devices import CPU, Array, is_out_of_memory, to_numpy, to_tensor
+from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.fit import Fit
 from memorable.fit.outputs import QueryOutput
-from memorable.memory import chunks
+from memorable.memory import cause_of_failure, chunks
 from memorable.ranking import mean_rank_correlation
 from memorable.surrogate import Surrogate
 
@@ -112,9 +112,8 @@ def _refits(fit: Fit, draws: list[list[Array]], rng: Any, what: str) -> list[lis
         try:
             found.append([_refit(fit, mask, seed, rng.choice) for mask in masks])
         except Exception as error:  # any estimator may raise anything; it is reported below
-            if is_out_of_memory(error):
-                raise
-            cause = cause or f"{type(error).__name__}: {error}"
+            failure = cause_of_failure(error)
+            cause = cause or failure
     if cause is not None:
         size = len(draws[0])
         message = (
