@@ -8,14 +8,24 @@ import pandas as pd
 from bench_applications import mlp
 from cleanlab.filter import find_label_issues as cleanlab_issues
 from cleanlab.rank import get_label_quality_scores
-from common import load_adult, load_cifar_features, load_mnist, peak_memory, run, timed
+from common import (
+    load_adult,
+    load_cifar_features,
+    load_mnist,
+    peak_memory,
+    run,
+    table_encoder,
+    timed,
+)
 from joblib import parallel_config
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
+from sklearn.svm import SVC
 from threadpoolctl import threadpool_limits
 
 from memorable import MemorableLogistic, find_label_issues
@@ -151,6 +161,32 @@ def adult(args):
         compare(title, partial(ours, model), partial(cleanlab, model), problems)
 
 
+def few_rows(args):
+    """Are the chances honest on 60 to 500 rows, with up to a fifth of their labels flipped?"""
+    wine = pd.read_csv(args.data / "tabular/wine_quality.csv")
+    good, measures = wine.pop("quality").to_numpy() > 5, table_encoder().fit_transform(wine)
+    (images, digits), (features, kinds) = (
+        load_mnist(args.data)[:2],
+        load_cifar_features(args.data)[:2],
+    )
+    sets = [(measures, good.astype(int)), (features[kinds < 4], kinds[kinds < 4].astype(int))]
+    sets += [(images[digits < size], digits[digits < size]) for size in (2, 5)]
+    models = [LogisticRegression(max_iter=1000), RandomForestClassifier(50, random_state=0)]
+    models += [KNeighborsClassifier(), SVC()]
+    rng, tables = np.random.default_rng(args.seeds[0]), []
+    for (X, clean), model, n, share in product(sets, models, [60, 150, 500], [0, 0.05, 0.2]):
+        rows = rng.choice(len(X), n, replace=False)
+        y = flip(clean[rows], share, rng)
+        chance = ours(model, X[rows], y)[3]
+        tables.append(pd.DataFrame({"share": share, "chance": chance, "wrong": y != clean[rows]}))
+    table = pd.concat(tables, ignore_index=True).dropna()
+    table["probably"] = table.chance > 0.5
+    bands = pd.cut(table.chance, [0, 0.01, 0.1, 0.5, 0.9, 1], include_lowest=True)
+    for by in bands, "share":
+        print(table.groupby(by)[["chance", "wrong", "probably"]].mean().round(3))
+    print(f"Brier score {((table.chance - table.wrong) ** 2).mean():.4f}")
+
+
 def banking(args):
     """banking77, a tenth flipped, under a text Pipeline."""
     frame = pd.read_csv(args.data / "text/banking77_train.csv")
@@ -202,5 +238,5 @@ def add_arguments(parser):
 
 
 if __name__ == "__main__":
-    cases = [cifar, cifar_imbalanced, adult_imbalanced, adult, banking, text_speed]
+    cases = [cifar, cifar_imbalanced, adult_imbalanced, adult, few_rows, banking, text_speed]
     run([*cases, mnist_test_errors], __doc__, add_arguments)

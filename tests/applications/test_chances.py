@@ -5,8 +5,12 @@ import pandas as pd
 import pytest
 from scipy import sparse, stats
 from scipy.special import softmax
-from sklearn.datasets import load_digits
-from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.datasets import load_digits, load_iris
+from sklearn.ensemble import (
+    GradientBoostingClassifier,
+    HistGradientBoostingClassifier,
+    HistGradientBoostingRegressor,
+)
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.model_selection import (
     GroupKFold,
@@ -16,6 +20,7 @@ from sklearn.model_selection import (
     cross_val_predict,
 )
 from sklearn.neighbors import KNeighborsClassifier
+from xgboost import XGBClassifier
 
 from memorable import MemorableLogistic, find_label_issues
 from memorable.applications.copies import first_copies
@@ -63,6 +68,40 @@ def test_a_clean_minority_that_overlaps_is_not_probably_wrong(class_weight):
     X, y, _ = overlapping(3000, 0.5, share=0.2)
     table = in_order(LogisticRegression(class_weight=class_weight), X, y)
     assert (table.verdict == "probably wrong").groupby(y).mean().max() < 0.01
+
+
+def flipped_iris(share, seed):
+    (X, clean), rng = load_iris(return_X_y=True), np.random.default_rng(seed)
+    wrong = rng.permutation(150) < share * 150
+    return X, (clean + wrong * rng.integers(1, 3, 150)) % 3, wrong
+
+
+def test_a_fifth_of_few_labels_wrong_is_not_taken_for_overlap():
+    cases = [flipped_iris(0.2, seed) for seed in range(4)]
+    chances = np.array([in_order(KNeighborsClassifier(15), X, y).probability for X, y, _ in cases])
+    wrong = np.array([case[2] for case in cases])
+    assert chances.sum() == pytest.approx(wrong.sum(), rel=1 / 3)
+    assert wrong[chances > 0.5].mean() > 0.8
+    assert (chances > 0.5)[wrong].mean() > 0.6
+
+
+@pytest.mark.parametrize(
+    "model", [GradientBoostingClassifier(n_estimators=10), XGBClassifier(n_estimators=10, n_jobs=1)]
+)
+def test_few_rows_find_a_wrong_label_and_are_never_sure_of_the_models_own_blunders(model):
+    X, y, _ = flipped_iris(0, 0)
+    y[7] = 2
+    chances = in_order(model, X, y).probability
+    assert chances[7] > 0.5
+    assert chances.drop(7).max() < 0.95
+
+
+def test_the_chances_of_few_rows_move_little_when_the_predictions_do():
+    X, y, _ = flipped_iris(0.05, 0)
+    logits = np.log(cross_val_predict(LogisticRegression(C=0.1), X, y, method="predict_proba"))
+    jitter = np.random.default_rng(0).normal(0, 0.1, logits.shape)
+    path = [in_order(y=y, pred_probs=softmax(logits + at * jitter, 1)) for at in np.arange(11) / 10]
+    assert abs(np.diff([table.probability for table in path], axis=0)).max() < 0.1
 
 
 def test_the_chances_of_targets_are_those_of_the_planted_mixture():
