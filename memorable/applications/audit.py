@@ -72,9 +72,9 @@ def audit(
     groups : array-like of shape (n_rows,), default=None
         A label for each row, such as its patient. No group is both trained on and scored.
     scoring : str or callable, default=None
-        A scikit-learn scorer, which the cleanings are judged by. The default is accuracy, or
-        balanced accuracy for a model with class weights. For a regressor it is R², or D² under the
-        model's own quantile, Poisson, Gamma or Tweedie loss.
+        A scikit-learn scorer, which the cleanings and the rows' effects are judged by. The default
+        is accuracy, or balanced accuracy for a model with class weights. For a regressor it is R²,
+        or D² under the model's own quantile, Poisson, Gamma or Tweedie loss.
     cv : int, splitter or iterable of splits, default=5
         The folds. A number keeps each group, or else each set of duplicates, in one fold.
     params : dict, default=None
@@ -145,7 +145,7 @@ def audit(
             kept, labels = cleaner.apply(list(steps)[best], kept, judgement)
         bar.update()
 
-        effects, no_effects = _effects_or_reason(training, halves, test)
+        effects, no_effects = _effects_or_reason(training, halves, test, scoring)
         bar.update()
 
     errors = _errors(y, judgement, classifies=classifies)
@@ -202,11 +202,11 @@ def _errors(y: Array, judgement: Judgement, *, classifies: bool) -> Array:
 
 
 def _effects_or_reason(
-    training: Training, halves: tuple[Array, Array], test: HeldOut | None
+    training: Training, halves: tuple[Array, Array], test: HeldOut | None, scoring: str
 ) -> tuple[Array, str]:
     """A model whose rows cannot be traced, as behind SMOTE, still gets every other finding."""
     try:
-        return row_effects(training, halves, test), ""
+        return row_effects(training, halves, test, scoring), ""
     except (ValueError, MemoryError) as error:
         warnings.warn(f"The rows' effects are NaN. {error}", UnreliableScoresWarning, stacklevel=3)
         return np.full(len(training.y), np.nan), str(error)

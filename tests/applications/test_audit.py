@@ -15,6 +15,7 @@ from sklearn.compose import TransformedTargetRegressor
 from sklearn.datasets import load_digits
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, QuantileRegressor, Ridge
+from sklearn.metrics import get_scorer, mean_poisson_deviance
 from sklearn.model_selection import LeaveOneGroupOut, TimeSeriesSplit, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -149,6 +150,36 @@ def test_effects_follow_refits_without_each_row(with_test):
 
     expected = [error(slice(None)) - error(np.arange(200) != row) for row in range(20)]
     np.testing.assert_allclose(effects[:20], expected, rtol=0.1, atol=2e-4)
+
+
+@pytest.mark.parametrize("scoring", ["neg_log_loss", "roc_auc", "balanced_accuracy"])
+def test_effects_are_on_the_score_that_was_asked_for(scoring):
+    rng = np.random.default_rng(0)
+    y = (rng.random(20_150) < 0.25).astype(int)
+    X = rng.normal(size=(len(y), 6)) + 0.6 * y[:, None]
+    (X, X_test), (y, y_test) = np.split(X, [150]), np.split(y, [150])
+    report = audit(LogisticRegression(), X, y, X_test=X_test, y_test=y_test, scoring=scoring)
+
+    def score(rows):
+        return get_scorer(scoring)(LogisticRegression().fit(X[rows], y[rows]), X_test, y_test)
+
+    lost = np.array([score(np.arange(150) != row) for row in range(60)]) - score(slice(None))
+    assert np.linalg.norm(report.rows.effect[:60] - lost) < 0.5 * np.linalg.norm(lost)
+
+
+def test_a_poisson_models_effects_are_on_its_own_loss():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2200, 3))
+    y = rng.poisson(np.exp(1 + X[:, 0])).astype(float)
+    (X, X_test), (y, y_test) = np.split(X, [200]), np.split(y, [200])
+    model = PoissonRegressor(alpha=0.1, tol=1e-9)
+    effects = audit(model, X, y, X_test=X_test, y_test=y_test).rows.effect
+
+    def loss(rows):
+        return mean_poisson_deviance(y_test, model.fit(X[rows], y[rows]).predict(X_test)) / 2
+
+    added = loss(slice(None)) - np.array([loss(np.arange(200) != row) for row in range(40)])
+    assert np.linalg.norm(effects[:40] - added) < 0.2 * np.linalg.norm(added)
 
 
 def test_a_weak_slice_is_named_and_none_is_made_up():

@@ -1,4 +1,4 @@
-"""How much each row adds to the error on rows that the model has not seen."""
+"""How much each row hurts the score on rows that the model has not seen."""
 
 from typing import Any
 
@@ -14,24 +14,33 @@ from memorable.estimators.from_fitted import from_fitted
 from memorable.estimators.refit import cut
 from memorable.estimators.unwrap import Parts
 
+# These scores have a smooth counterpart, whose effects are less noisy. A scorer of the user's own,
+# which is named "score", cannot be traced.
+_SMOOTH = dict.fromkeys(("accuracy", "r2", "score"), "error")
+_SMOOTH |= dict.fromkeys(("d2_pinball", "d2_tweedie"), "loss")
 
-def row_effects(training: Training, halves: tuple[Array, Array], test: HeldOut | None) -> Array:
+
+def row_effects(
+    training: Training, halves: tuple[Array, Array], test: HeldOut | None, scoring: str
+) -> Array:
     """On the test rows; or, without any, each half's effects on the other half.
 
     A row counts for twice as much among half as many, so those effects are halved.
     """
     effects, present = np.full(len(training.y), np.nan), training.present
     if test is not None:
-        effects[present] = _effects(training, present, test.X, test.y, None)
+        effects[present] = _effects(training, scoring, present, test.X, test.y, None)
         return effects
     first, second = (np.intersect1d(half, present) for half in halves)
     for rows, others in ((first, second), (second, first)):
         queries = [cut(x, others, len(effects)) for x in (training.X, training.y, training.weight)]
-        effects[rows] = _effects(training, rows, *queries) * len(rows) / len(present)
+        effects[rows] = _effects(training, scoring, rows, *queries) * len(rows) / len(present)
     return effects
 
 
-def _effects(training: Training, rows: Array, X_test: Any, y_test: Array, weights: Any) -> Array:
+def _effects(
+    training: Training, scoring: str, rows: Array, X_test: Any, y_test: Array, weights: Any
+) -> Array:
     X, y, n_rows = _safe_indexing(training.X, rows), training.y[rows], len(training.y)
     params = {name: cut(value, rows, n_rows) for name, value in training.params.items()}
     weight = cut(training.weight, rows, n_rows)
@@ -46,9 +55,9 @@ def _effects(training: Training, rows: Array, X_test: Any, y_test: Array, weight
         y,
         X_test=_safe_indexing(X_test, asked),
         y_test=y_test[asked],
-        metric="error",
+        metric=_SMOOTH.get(scoring, scoring),
         sample_weight_test=cut(weights, asked, len(y_test)),
     )
     effects = np.full(len(rows), np.nan)
-    effects[table.row] = table.effect
+    effects[table.row] = table.effect if scoring in _SMOOTH else -table.effect
     return effects

@@ -58,8 +58,9 @@ class AuditReport:
         outlier
             Whether it is far from all other rows.
         effect
-            The held-out error with the row minus without it, so positive for a harmful row. The
-            error is that of :func:`~memorable.metric_influence` with ``metric="error"``.
+            What the held-out score loses by the row, so positive for a harmful one. It is from
+            :func:`~memorable.metric_influence`: with ``metric="error"`` for accuracy, R² or a
+            scorer of your own, ``"loss"`` for the default D², and else the scorer's name.
     conflicts : ndarray
         The positions of the duplicates whose label differs from that of their ``duplicate_of``.
     leaks : DataFrame
