@@ -79,17 +79,16 @@ class RowScores:
         parts = []
         for rows in chunks(n, 4 * size * size):
             variance, scale = fit.variance[rows], weight[rows, None, None]
-            curvature = held = scale * fit.curvature[rows]
-            own = variance
-            if fit.held is not None:
-                held = scale * fit.held[rows]
-                own = formulas.corrected_variance(variance, held, curvature)
+            curvature, own = scale * fit.curvature[rows], variance
+            held = curvature if fit.held is None else scale * fit.held[rows]
             if fit.gain is None:
                 gain = formulas.removal_gain(variance, held)
                 imprecise = ~(formulas.trace(gain) < _ROUNDING_GAIN)
             else:
                 gain = fit.gain[rows]
                 imprecise = formulas.trace(gain).isnan()
+            if fit.held is not None:
+                own = formulas.corrected_variance(variance, gain, curvature)
             steps = formulas.product(gain, scale * fit.pull[rows].reshape(len(gain), size, -1))
             shift = formulas.product(variance, steps).flatten(1)
             parts.append((formulas.leverage(own, curvature), steps, shift, imprecise))
@@ -161,11 +160,12 @@ class NarrowLinearization(Linearization):
         kept = formulas.trace(self.curvature)
         curvature = weight[:, None, None] * self.curvature
         held = weight[:, None, None] * (0 * curvature if self.held is None else self.held)
-        own = formulas.corrected_variance(self.variance, held, curvature)
+        gain = formulas.removal_gain(self.variance, held)
+        own = formulas.corrected_variance(self.variance, gain, curvature)
         # What is left out is taken to have the variance of what is kept.
         leverage = formulas.leverage(own, curvature) * torch.where(kept > 0, self.trace / kept, 1)
         pull = self.basis @ (weight[:, None] * self.pull)[..., None]
-        steps = self.basis.mT @ (formulas.removal_gain(self.variance, held) @ pull)
+        steps = self.basis.mT @ (gain @ pull)
         shift = (self.basis.mT @ (self.variance @ (self.basis @ steps)))[..., 0]
         return NarrowScores(self, weight, leverage, steps, shift, shift.isnan().any(1))
 

@@ -46,13 +46,13 @@ def variance_without(variance: Tensor, curvature: Tensor) -> Tensor:
     return product(variance, removal_gain(variance, curvature))
 
 
-def corrected_variance(variance: Tensor, held: Tensor, curvature: Tensor) -> Tensor:
+def corrected_variance(variance: Tensor, gain: Tensor, curvature: Tensor) -> Tensor:
     """A row's variance under an approximate ``H``, with its own share made exact.
 
-    The curvature that the approximation ``held`` for the row is taken out and the true one is
+    ``gain`` takes out the curvature that the approximation holds for the row, and the true one is
     put in. The eigenvalues of ``s Lambda V`` then lie in [0, 1), whatever the approximation.
     """
-    return variance_without(variance_without(variance, held), -curvature)
+    return variance_without(product(variance, gain), -curvature)
 
 
 def centre_step(

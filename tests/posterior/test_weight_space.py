@@ -57,7 +57,8 @@ def test_the_centre_step_spans_weight_zero_to_full_weight(posterior):
 
 def test_an_approximate_variance_is_brought_into_range():
     huge, blocks = torch.tensor(1e3 * curvature[::-1].copy()), torch.tensor(curvature)
-    values = torch.linalg.eigvals(blocks @ formulas.corrected_variance(huge, 0 * blocks, blocks))
+    gain = formulas.removal_gain(huge, 0 * blocks)
+    values = torch.linalg.eigvals(blocks @ formulas.corrected_variance(huge, gain, blocks))
     raw = torch.linalg.eigvals(blocks @ huge).real.sort().values
     assert_allclose(values.real.sort().values, raw / (1 + raw), atol=1e-8)
 
