@@ -95,7 +95,7 @@ class Block:
 
     def steps(self) -> Steps:
         """What ``solve`` found."""
-        weights, pulls, _ = self._tensor(self.store[f"{self.name}-solved"])
+        weights, pulls, _ = map(self._tensor, self.store[f"{self.name}-solved"])
         sizes = self._sizes()
         mix = (
             self._tensor(self.store[f"{self.name}-mix"]) / torch.where(sizes > 0, sizes, 1)[:, None]

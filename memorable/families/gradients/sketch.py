@@ -229,7 +229,10 @@ class _Axes(NamedTuple):
     @classmethod
     def of(cls, moments: Tensor, width: int) -> "_Axes":
         mean = moments.diagonal(0, 1, 2).sum() / width
-        values, vectors = torch.linalg.eigh(moments / mean.clamp(min=torch.finfo(mean.dtype).tiny))
+        moments = moments / mean.clamp(min=torch.finfo(mean.dtype).tiny)
+        if moments.shape[1] == 1:  # a vocabulary has too many runs for a GPU's batched solver
+            return cls(width, torch.ones_like(moments), moments[:, 0])
+        values, vectors = torch.linalg.eigh(moments)
         return cls(width, vectors, values.clamp(min=0))
 
     @property
