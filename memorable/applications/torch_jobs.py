@@ -16,6 +16,8 @@ from memorable.estimators.unwrap import by_position
 from memorable.exceptions import UnreliableScoresWarning, name_rows
 from memorable.families.gradients import losses
 from memorable.families.gradients.features import features_and_labels
+from memorable.families.gradients.precision import without_autocast
+from memorable.families.net.randomness import undisturbed
 from memorable.fit.diagnostics import as_table
 from memorable.fit.groups import Groups
 from memorable.ranking import top_rows
@@ -39,6 +41,8 @@ def labels_of(model: TorchModel) -> dict[str, Array]:
     return {"label": first.setup.labels(first.plan.rows)} if first.setup.classifies else {}
 
 
+@undisturbed()
+@without_autocast()
 def held_out_probabilities(model: TorchModel, y: Any, cv: Any, params: Any) -> tuple[Array, Array]:
     """A classifier's labels, and their probabilities as if each row had been left out.
 
@@ -59,7 +63,9 @@ def held_out_probabilities(model: TorchModel, y: Any, cv: Any, params: Any) -> t
     features, labels, own = features_and_labels(first.setup.reader, first.plan.rows)
     if (labels < 0).any():
         raise ValueError(f"Every row needs a label, and {name_rows(labels < 0)} has -100.")
-    if y is not None and not np.array_equal(np.ravel(y), labels):
+    if y is not None and not np.array_equal(
+        np.ravel(y.cpu() if isinstance(y, Tensor) else y), labels
+    ):
         raise ValueError("y is not the labels that from_torch was given. Leave out X and y.")
     targets = labels[:, None] == np.arange(own.shape[1])
     with catch_warnings(action="ignore", category=UnreliableScoresWarning):  # of high leverage
@@ -76,6 +82,8 @@ def _error(module: nn.Module, batch: Any) -> Tensor:
     return (-losses.margin(module, batch)).sigmoid()
 
 
+@undisturbed()
+@without_autocast()
 def metric_table(
     model: TorchModel, X_test: Any, y_test: Any, metric: Any, groups: Any, **unused: Any
 ) -> Any:

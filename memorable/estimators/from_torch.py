@@ -12,13 +12,16 @@ from memorable.estimators.torch_model import TorchModel
 from memorable.families.gradients.attribution import Attribution, Plan
 from memorable.families.gradients.batches import as_samples
 from memorable.families.gradients.places import sketch_size_for, stores_for
+from memorable.families.gradients.precision import without_autocast
 from memorable.families.gradients.trial import set_up
-from memorable.families.net.randomness import draw_seed
+from memorable.families.net.randomness import draw_seed, undisturbed
 from memorable.memory import explaining_shortage
 from memorable.validation import check_flag, check_number
 
 
 @explaining_shortage("from_torch", "Lower memory, or choose fewer parameters.")
+@undisturbed()
+@without_autocast()
 def from_torch(
     module: nn.Module | Sequence[nn.Module],
     data: Any,
@@ -68,7 +71,7 @@ def from_torch(
         A folder for the sketches. A later call on the same weights, rows and loss takes up what is
         there, finished or not. It holds no copy of the model or the data, and several can share it.
     device : str or torch.device, default="auto"
-        Where gradients are taken; ``"auto"`` takes CUDA if there is one.
+        Where gradients are taken; ``"auto"`` takes the module's GPU, or else CUDA if there is one.
     random_state : int, RandomState or None, default=None
         Decides the sketch. ``None`` is 0, so that a store can be used again.
     memory : float, default=1e9
@@ -129,6 +132,8 @@ def from_torch(
     check_flag("verbose", verbose)
     seed = 0 if random_state is None else draw_seed(random_state)
 
+    gpus = (each.device for each in modules[0].parameters() if each.is_cuda)
+    device = next(gpus, device) if device == "auto" else device
     rows = as_samples(data, collate_fn, "data")
     first = set_up(modules[0], rows, loss, measure, parameters, resolve_device(device), memory)
     setups = [first.of(each) for each in modules]

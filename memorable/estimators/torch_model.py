@@ -11,7 +11,9 @@ from tqdm.auto import tqdm
 from memorable.devices import Array
 from memorable.families.gradients.attribution import Attribution
 from memorable.families.gradients.batches import as_queries
+from memorable.families.gradients.precision import without_autocast
 from memorable.families.gradients.tokens import token_slopes
+from memorable.families.net.randomness import undisturbed
 from memorable.memory import explaining_shortage, require_memory
 from memorable.ranking import top_rows
 from memorable.samples import Samples
@@ -53,6 +55,8 @@ class TorchModel:  # pickles name it: never move it
         self.output_ = default if setup.measure is None else "measure"
 
     @explaining_shortage("Influence", _FEWER)
+    @undisturbed()
+    @without_autocast()
     def influence(self, queries: Any, y: Any = None) -> Array:
         """Estimate each query's measure with each training row, minus without it.
 
@@ -77,6 +81,8 @@ class TorchModel:  # pickles name it: never move it
         return found
 
     @explaining_shortage("Influence", "Lower k.")
+    @undisturbed()
+    @without_autocast()
     def most_influential(
         self, queries: Any, k: int = 10, y: Any = None, *, order: str = "absolute"
     ) -> tuple[Array, Array]:
@@ -108,6 +114,8 @@ class TorchModel:  # pickles name it: never move it
         return np.concatenate(rows), np.concatenate(effects)
 
     @explaining_shortage("The influence of tokens", "Choose fewer parameters in from_torch.")
+    @undisturbed()
+    @without_autocast()
     def token_influence(self, query: Any, rows: Any) -> list[Array]:
         """Split some training rows' effects on one query among their tokens.
 
@@ -163,6 +171,8 @@ class TorchModel:  # pickles name it: never move it
                 "give it a copy of a module that is still being trained."
             )
 
+    @undisturbed()
+    @without_autocast()
     def as_queries(self, queries: Any, y: Any = None) -> Samples:
         """Checked queries, each with a label if the default margin needs one.
 

@@ -62,6 +62,10 @@ def segmenter():
     return nn.Sequential(*layers, nn.Conv2d(4, 4, 3, padding=1, groups=2), nn.Conv2d(4, 3, 1))
 
 
+def channels_last():
+    return segmenter().to(memory_format=torch.channels_last)
+
+
 DRAWS = torch.Generator().manual_seed(0)
 X, y = cases.table(12)
 TOKENS, NEXT = torch.randint(9, (2, 12, 6), generator=DRAWS)
@@ -91,6 +95,7 @@ CASES = {
     "multi-label": (cases.mlp, (X, (X[:, :3] > 0).double()), multi_label, False),
     "regression": (lambda: cases.mlp(1), (X, X[:, 0]), huber, False),
     "segmentation": (segmenter, (IMAGES.double(), PIXELS), cases.cross_entropy, True),
+    "channels last": (channels_last, (IMAGES.double(), PIXELS), cases.cross_entropy, True),
     "tied": (Tied, (TOKENS, NEXT), by_token, True),
     "tied with a bias": (lambda: Tied(bias=True), (TOKENS, NEXT), by_token, True),
     "time first": (TimeFirst, (TOKENS, NEXT), by_token, True),

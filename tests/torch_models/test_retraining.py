@@ -140,6 +140,20 @@ def test_base_rows_are_always_trained_on_and_training_rows_are_the_default_queri
     assert_array_equal(np.bincount(np.concatenate(seen)), 1 + (EVERY >= 30))
 
 
+def test_a_gpus_generator_is_seeded_for_retrain_and_put_back(monkeypatch):
+    gpu, seeds = torch.Generator().manual_seed(7), []
+    monkeypatch.setattr(torch.cuda, "default_generators", (gpu,))
+
+    def watched(rows, seed):
+        seeds.append((seed, gpu.initial_seed()))
+        return retrain(rows)
+
+    model = from_torch(retrain(EVERY), (X, y), retrain=watched, device="cpu")
+    fitted(model, n_subsets=2, n_validation=0)
+    assert_array_equal(*zip(*seeds, strict=True))
+    assert gpu.initial_seed() == 7
+
+
 def test_a_datamodel_refuses_what_would_mislead(model):
     module, shared = retrain(EVERY), nn.Linear(5, 3).double()
 

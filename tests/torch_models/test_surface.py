@@ -20,7 +20,7 @@ from memorable import (
     from_torch,
     metric_influence,
 )
-from memorable.families.gradients import attribution, reader
+from memorable.families.gradients import attribution, precision, reader
 from tests.models.net.nets import seeded
 from tests.torch_models import cases
 from tests.torch_models.cases import cross_entropy
@@ -98,6 +98,105 @@ def test_the_module_the_rows_and_the_generator_are_left_as_they_were():
     module[1].weight.data += 1
     with pytest.raises(ValueError, match="weights have changed"):
         found.influence((rows, y))
+
+
+def test_other_tensors_in_the_loss_get_no_gradient():
+    teacher, source = cases.mlp(), X.clone().requires_grad_()
+    rows = source.tanh()
+
+    def loss(module, batch):
+        return (module(batch[0]) - 2 * teacher(batch[0])).square()
+
+    from_torch(cases.mlp(), (rows, y), loss=loss)
+    assert all(each.grad is None for each in (source, *teacher.parameters()))
+    rows.sum().backward()  # its graph has not been freed
+
+
+def test_a_module_that_draws_in_eval_mode_leaves_the_generator_as_it_was():
+    module, state = cases.mlp(), torch.get_rng_state()
+    module.register_forward_hook(lambda _, __, output: output + 0 * torch.rand(()))  # as LayerDrop
+    found = from_torch(module, (X, y))
+    found.influence(QUERIES), found.most_influential(QUERIES[0])
+    metric_influence(found, X_test=QUERIES), find_label_issues(found)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_complex_weights_are_refused_or_left_alone():
+    class Spectral(nn.Sequential):
+        def forward(self, x):
+            return super().forward((x * self.phase).real)
+
+    module = Spectral(*cases.mlp())
+    module.phase = nn.Parameter(torch.tensor(2 + 1j, dtype=torch.complex128))
+    module.phase.grad = torch.ones_like(module.phase)
+    with pytest.raises(ValueError, match="Complex weights, such as 'phase'"):
+        from_torch(module, (X, y))
+    found = from_torch(module, (X, y), parameters="*")
+    assert_allclose(found.self_influence_, from_torch(cases.mlp(), (2 * X, y)).self_influence_)
+    assert module.phase.grad == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused():
+    with pytest.raises(ValueError, match="TorchScript hides"):
+        from_torch(nn.Sequential(torch.jit.script(cases.mlp())), (X, y))
+
+
+def test_compiled_parts_are_read_as_they_were_written(model):
+    def never(graph, inputs):
+        raise AssertionError
+
+    in_place = cases.mlp()
+    in_place.compile(backend=never)
+    for module in (in_place, nn.Sequential(torch.compile(cases.mlp(), backend=never))):
+        assert_allclose(from_torch(module, (X, y)).influence(QUERIES), model.influence(QUERIES))
+    assert in_place._compiled_call_impl is not None
+
+
+def test_autocast_in_the_module_or_around_the_call_changes_nothing():
+    module, mixed = cases.mlp().float(), torch.autocast("cpu", torch.bfloat16)
+    expected = from_torch(module, (X, y)).influence(QUERIES)
+    with mixed:
+        assert_array_equal(from_torch(module, (X, y)).influence(QUERIES), expected)
+        assert torch.is_autocast_enabled("cpu")
+    module.forward = mixed(module.forward)  # as a Trainer with bf16 leaves it
+    assert_array_equal(from_torch(module, (X, y)).influence(QUERIES), expected)
+    assert module(X.float()).dtype is torch.bfloat16
+
+
+def test_a_module_that_needs_its_autocast_keeps_it():
+    class Mixed(nn.Sequential):
+        @torch.autocast("cpu", torch.bfloat16)
+        def forward(self, x):
+            return super().forward(x.bfloat16())
+
+    found = from_torch(Mixed(*cases.mlp()).float(), (X, y)).influence(QUERIES)
+    cases.assert_proportional(found, from_torch(cases.mlp(), (X, y)).influence(QUERIES), 0.05)
+
+
+def test_tf32s_rounding_is_not_taken_for_mixed_rows_or_misread_layers(monkeypatch):
+    cuda, conv = torch.device("cuda"), nn.Conv1d(1, 1, 1)
+    assert precision.rounding(conv, cuda, torch.float32) is torch.float16
+    assert precision.rounding(conv, cuda, torch.float64) is torch.float64
+    assert precision.rounding(cases.mlp(), cuda, torch.float32) is torch.float32
+    module = cases.mlp().float()
+    module.register_forward_hook(lambda _, __, x: x + 0.01 * (len(x) % 2) * torch.eye(3)[0])
+    with pytest.raises(ValueError, match="depends on the other rows"):
+        from_torch(module, (X, y))
+    monkeypatch.setattr(precision, "true_float32", lambda: False)
+    assert all(x.tapped for x in from_torch(module, (X, y)).attributions[0].setup.reader.matrices)
+
+
+def test_a_label_that_is_no_class_never_reaches_torch(monkeypatch):
+    monkeypatch.setattr(functional, "cross_entropy", None)  # CUDA would not recover from it
+    with pytest.raises(ValueError, match="classes from 0 up"):
+        from_torch(cases.mlp(), (X, y + 3))
+
+
+def test_an_error_on_another_device_says_how_to_stay(second_device):
+    weights = torch.ones(3, dtype=X.dtype)
+    with pytest.raises(RuntimeError, match="pass device='cpu'"):
+        from_torch(cases.mlp(), (X, y), loss=lambda m, b: m(b[0]) * weights, device=second_device)
 
 
 def test_parameters_choose_the_weights():
@@ -187,8 +286,6 @@ def test_nothing_is_made_on_the_default_device(model):
 
 
 def test_a_second_device_agrees(model, second_device):
-    if second_device == "lazy" and torch.__version__ < "2.6":
-        pytest.skip("the lazy device of torch 2.5 gives other effects, for a cause not yet found")
     found = from_torch(cases.mlp(), (X, y), device=second_device)
     assert_allclose(found.influence(QUERIES), model.influence(QUERIES), atol=1e-7)
 
@@ -236,6 +333,7 @@ class Noisy(TensorDataset):
         ({"module": cases.mlp(1), "data": (X, (y % 2).index_fill(0, torch.tensor(7), 4))}, "suit"),
         ({"module": nn.Embedding(3, 3), "data": (y.view(-1, 2),) * 2}, "whether to shift"),
         ({"data": (X, y + 3)}, "classes from 0 up"),
+        ({"data": (X, y.index_fill(0, torch.tensor(7), 255))}, "from 0 to 2, or -100"),
         ({"data": (X, y[:5])}, "differ in length"),
         ({"data": (X[:0], y[:0])}, "no rows"),
         ({"data": iter([])}, "which row is which"),

@@ -162,7 +162,8 @@ def collated(rows: Samples, device: torch.device, dtype: torch.dtype) -> Any:
     assert rows.collate is not None
     batch = rows.collate(list(rows.items()))  # it is copied, since a module may write to it
     return _each_tensor(
-        lambda x: x.to(device, dtype if x.is_floating_point() else x.dtype, copy=True), batch
+        lambda x: x.detach().to(device, dtype if x.is_floating_point() else x.dtype, copy=True),
+        batch,
     )
 
 

@@ -80,17 +80,24 @@ def _wide(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
+def _cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
+    """On CUDA, torch's own check of the labels would leave the process without its device."""
+    y, n_classes = y.long().flatten(), logits.shape[1]
+    if (((y < 0) | (y >= n_classes)) & (y != IGNORED)).any():
+        raise ValueError(f"Each label must be a class from 0 to {n_classes - 1}, or -100 for none.")
+    return functional.cross_entropy(logits, y, reduction="none")
+
+
 def _classes(logits: Tensor, y: Tensor) -> Tensor | None:
     if logits.ndim != 2 or logits.shape[1] < 2 or y.is_floating_point() or y.numel() != len(logits):
         return None
-    return functional.cross_entropy(logits, y.long().flatten(), reduction="none")
+    return _cross_entropy(logits, y)
 
 
 def _tokens(logits: Tensor, y: Tensor) -> Tensor | None:
     if y.ndim < 2 or logits.shape[:-1] != y.shape or y.is_floating_point():
         return None
-    flat = functional.cross_entropy(logits.flatten(0, -2), y.long().flatten(), reduction="none")
-    return flat.view(y.shape)
+    return _cross_entropy(logits.flatten(0, -2), y).view(y.shape)
 
 
 def _pixels(logits: Tensor, y: Tensor) -> Tensor | None:
@@ -188,7 +195,7 @@ def default_loss(module: nn.Module, batch: Any) -> PerRow:
     found = {}
     if isinstance(logits, Tensor) and isinstance(labels, Tensor):
         for kind, formula in _KINDS.items():
-            with suppress(IndexError):  # labels that cannot be classes along that axis
+            with suppress(ValueError):  # labels that cannot be classes along that axis
                 if (losses := formula(_wide(logits), labels)) is not None:
                     found[kind] = losses.detach()
     if (model := _transformer(module)) is not None and reported is not None:

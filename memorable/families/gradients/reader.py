@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from memorable.codec import stored
 from memorable.devices import Array, is_out_of_memory, surviving_device, to_numpy
 from memorable.families.gradients.batches import checksum, collated, lengths
 from memorable.families.gradients.losses import PerRow
+from memorable.families.gradients.precision import end_autocast
 from memorable.families.net.eval_mode import differentiable_eval
 from memorable.families.net.taps import Key, Readers, Taps, by_position, from_matrix
 from memorable.memory import CHUNK_VALUES
@@ -110,7 +112,7 @@ class Reader:
         state: State = {}
         for name, own in named_state(self.module).items():
             value, weight = own.detach(), isinstance(own, nn.Parameter)
-            if not own.is_floating_point():  # counters, and quantised weights
+            if not (own.is_floating_point() or own.is_complex()):  # counters, and quantised weights
                 state[name] = own if weight else value.to(self.device, copy=True)
                 continue
             # A module in half precision may keep some tensors in full precision on purpose.
@@ -124,7 +126,12 @@ class Reader:
             state[name] = nn.Parameter(value, name in self.names) if weight else value
         lent = Holding(self.module, state)
         with lent as module:
-            differentiable_eval(module)
+            for layer in differentiable_eval(module).modules():
+                vars(layer).pop("_compiled_call_impl", None)  # compiled code cannot be tapped
+                if "_orig_mod" in layer._modules:
+                    vars(layer)["forward"] = layer._orig_mod
+                if self.dtype is torch.float32:
+                    layer.register_forward_pre_hook(end_autocast)
         return lent
 
     def checksum(self) -> str:
@@ -194,7 +201,7 @@ class Reader:
             names = [each.key[0] for each in loose]
             by_row = [self.plain(module, function, rows[[i]], names) for i in range(len(rows))]
             for each, same in zip(loose, zip(*by_row, strict=True), strict=True):
-                uses[each.key] = [Factors(torch.stack(same).view(-1, *each.shape), None)]
+                uses[each.key] = [Factors(torch.stack(same).reshape(-1, *each.shape), None)]
         return values.detach(), [uses.get(each.key, []) for each in self.matrices]
 
     def plain(
@@ -205,13 +212,23 @@ class Reader:
 
 
 def backward(module: nn.Module, total: Tensor, names: list[str]) -> list[Tensor]:
-    """The gradients of a lent module. Re-entrant checkpoints allow no ``autograd.grad``."""
-    if total.requires_grad:
-        total.backward()
+    """The gradients of a lent module. Other tensors in the loss, such as a teacher's, get none."""
     found = [module.get_parameter(name) for name in names]
+    if total.requires_grad:
+        torch.autograd.backward(total, inputs=None if _may_reenter(total) else found)
     found = [torch.zeros_like(x) if x.grad is None else x.grad.to_dense() for x in found]  # type: ignore[misc]
     module.zero_grad()
     return list(found)
+
+
+def _may_reenter(total: Tensor) -> bool:
+    """Whether a custom function may hide weights from the graph, as re-entrant checkpoints do."""
+    seen, waiting = set(), [total.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return any(isinstance(each, BackwardCFunction) for each in seen)
 
 
 def tapped_uses(

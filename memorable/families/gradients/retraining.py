@@ -5,15 +5,18 @@ the measure.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from memorable.devices import Array, to_tensor
 from memorable.families.gradients.attribution import Attribution, Plan
 from memorable.families.gradients.places import for_a_guide, stores_for
+from memorable.families.gradients.precision import without_autocast
 from memorable.families.gradients.trial import Setup
 from memorable.families.net.randomness import undisturbed
 from memorable.fit import Trainer
@@ -22,6 +25,22 @@ from memorable.fit.outputs import QueryOutput
 from memorable.modules import recording
 from memorable.rows import Rows
 from memorable.samples import Samples
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """``undisturbed``, and the same for the generators of the GPUs, which dropout uses there."""
+    if device.type == "cuda":
+        torch.cuda.init()
+    states = [(each, each.get_state()) for each in torch.cuda.default_generators]
+    try:
+        for each, _ in states:
+            each.manual_seed(seed)
+        with undisturbed(seed):
+            yield
+    finally:
+        for each, state in states:
+            each.set_state(state)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +56,7 @@ class OwnTraining(Trainer):
 
     def train(self, weight: Array, seed: int | None = None, near: Any = None) -> "Retrained":
         before = self.setup.reader.checksum()
-        with undisturbed(seed or 0), recording():
+        with _seeded(seed or 0, self.setup.reader.device), recording():
             module = self.retrain(np.flatnonzero(weight), seed or 0)
         if not isinstance(module, nn.Module):
             raise ValueError(f"retrain must return a module; got {type(module).__name__}.")
@@ -69,6 +88,7 @@ class Retrained(HasOpinions):
         """It notes the weights, since the module is not copied."""
         return cls(trainer, weight, setup, setup.reader.checksum())
 
+    @without_autocast()
     def latent(self, X: Rows) -> Tensor:
         if self.setup.reader.checksum() != self.checksum:
             raise ValueError("retrain changed a module that it had returned. Return a new one.")
@@ -80,6 +100,7 @@ class Retrained(HasOpinions):
     def predict(self, X: Rows, method: str) -> Array:
         return np.asarray(self.latent(X)[:, 0].tolist())
 
+    @without_autocast()
     def opinions(
         self,
         X: Rows,

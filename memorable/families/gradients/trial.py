@@ -15,7 +15,15 @@ from memorable.devices import CPU, Array, is_out_of_memory, to_numpy
 from memorable.families.gradients import losses
 from memorable.families.gradients.batches import checksum, lengths, with_labels
 from memorable.families.gradients.losses import PerRow
-from memorable.families.gradients.reader import Factors, Matrix, Reader, per_row, tapped_uses
+from memorable.families.gradients.precision import rounding
+from memorable.families.gradients.reader import (
+    Factors,
+    Matrix,
+    Reader,
+    backward,
+    per_row,
+    tapped_uses,
+)
 from memorable.families.net.randomness import NOISE, PrivateRandom, generator
 from memorable.families.net.taps import Key, Taps, as_matrices, matrix_shape
 from memorable.memory import chunks, fits_in_memory
@@ -91,6 +99,10 @@ class Setup:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """Without ``torch.compile`` and data parallelism, inside which no layer can be tapped."""
+    if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
+        raise ValueError(
+            "TorchScript hides its layers. Pass the module as it was before torch.jit."
+        )
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
     inner = dict(module.named_children()).get("_orig_mod")
@@ -104,6 +116,11 @@ def chosen_parameters(module: nn.Module, patterns: str | Sequence[str] | None) -
             raise ValueError(
                 "No parameter requires a gradient, as after loading an adapter for inference. "
                 "Name the weights that were trained, as in parameters='lora_' or parameters='*'."
+            )
+        if unreal := [name for name in names if module.get_parameter(name).is_complex()]:
+            raise ValueError(
+                f"Complex weights, such as {unreal[0]!r}, cannot be read. Pass parameters='*' to "
+                "use all the real ones."
             )
         return names
     every = list(module.named_parameters(remove_duplicate=False))  # a tied weight has two names
@@ -188,26 +205,35 @@ def _first_run(
     loss: PerRow | None,
     device: torch.device,
 ) -> tuple[Reader, PerRow]:
-    """Weights in half precision are lent in float32, if there is room and the module allows it."""
+    """A module in half or mixed precision runs in float32, if there is room and it allows that."""
     weights = [each for each in module.parameters() if each.is_floating_point()]
     own = max(weights, key=Tensor.numel).dtype
     wide = torch.promote_types(own, torch.float32)
     roomy = fits_in_memory(2 * wide.itemsize * sum(each.numel() for each in weights), device)
     dtypes = [own] if wide == own or not roomy else [wide, own]
-    while True:
-        reader = Reader(module, str(device), dtypes.pop(0), names)
+    for dtype in dtypes + [torch.bfloat16] * (own is torch.float32):  # under its own autocast
+        reader = Reader(module, str(device), dtype, names)
         try:
             with reader.lend() as lent:
                 found = loss or losses.default_loss(lent, reader.batch(rows))
                 found(lent, reader.batch(rows[:1] if isinstance(found, losses.Reported) else rows))
             return reader, found
-        except RuntimeError:
-            if not dtypes:
-                raise
+        except RuntimeError as error:
+            if dtype is own:
+                if is_out_of_memory(error):
+                    raise
+                failure = error
+    if any(each.device != device for each in weights):
+        failure.add_note(
+            f"The weights and the batch were moved to {device}. If the module or the loss holds "
+            f"other tensors, pass device='{weights[0].device}'."
+        )
+    raise failure
 
 
-def _agree(left: Tensor, right: Tensor, dtype: torch.dtype, *, near_zero: bool = True) -> bool:
+def _agree(left: Tensor, right: Tensor, reader: Reader, *, near_zero: bool = True) -> bool:
     """Up to rounding; a loss ``near_zero`` is the difference of far larger numbers."""
+    dtype = rounding(reader.module, reader.device, reader.dtype)
     eps = max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps)
     slack = 8 * eps * near_zero
     return bool((left - right).norm() <= max(2e-3, eps**0.5) * right.norm() + slack)
@@ -230,7 +256,7 @@ def _check_apart(
             f"The {name} has no gradient in the chosen parameters. Compute it from the module that "
             "it is handed, with no detach, no_grad or argmax."
         )
-    if not _agree(run(rows), together, reader.dtype):
+    if not _agree(run(rows), together, reader):
         raise ValueError(
             f"The {name} is random even in eval mode. Let dropout follow self.training, and keep "
             "any noise that a row needs in the row itself."
@@ -244,7 +270,7 @@ def _check_apart(
         if is_out_of_memory(caught):
             raise
         error = caught
-    if alone is None or not _agree(alone, together, reader.dtype):
+    if alone is None or not _agree(alone, together, reader):
         raise ValueError(
             f"A row's {name} depends on the other rows of its batch, so it has no gradient of its "
             "own. For a contrastive loss, put each row's negatives in the row itself. Keep padding "
@@ -353,21 +379,22 @@ def _misread(
     matrices: list[Matrix],
     uses: dict[Key, list[Factors]],
 ) -> set[str]:
-    """Compares each gradient along a random vector, with each row's taken in a batch of copies."""
+    """Compares each gradient along a random vector, with that of the row's own loss.
+
+    Both come from the same batch, as a GPU rounds another in its own way, which flips some ReLUs.
+    """
     draws, dtype = generator(0, NOISE), reader.precision
     names = [name for each in matrices for name in each.key]
     vectors = [torch.randn(x.shape[1], generator=draws, device=CPU) for x in matrices]
     vectors = [each.to(reader.device, dtype) for each in vectors]
     expected: dict[Matrix, list[Tensor]] = {each: [] for each in matrices}
     for row in range(len(rows) * bool(names)):
-        count = min(2, len(rows))
-        plain = dict(
-            zip(names, reader.plain(module, loss, rows[[row] * count], names), strict=True)
-        )
+        own = per_row(loss(module, reader.batch(rows)), len(rows), "loss")[row]
+        plain = dict(zip(names, backward(module, own, names), strict=True))
         for each, vector in zip(matrices, vectors, strict=True):
             parts = [plain[name].to(dtype)[None] for name in each.key]
             whole = as_matrices(parts, transposed=each.transposed)[0]
-            expected[each].append(whole @ vector / count)
+            expected[each].append(whole @ vector)
     wrong = set()
     for each, vector in zip(matrices, vectors, strict=True):
         truth = torch.stack(expected[each])
@@ -379,6 +406,6 @@ def _misread(
                 found += (left.to(dtype) @ along[..., None])[..., 0]
             else:
                 found.scatter_add_(1, left.clamp(min=0), along * (left >= 0))
-        if not _agree(found, truth, reader.dtype, near_zero=False):
+        if not _agree(found, truth, reader, near_zero=False):
             wrong |= set(each.key)
     return wrong
