@@ -1,6 +1,7 @@
 """Rows, whatever holds them, and the user's selections of them."""
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -102,6 +103,22 @@ def in_row_order(values: Any, index: Any, name: str) -> Any:
         f"{name} is a pandas Series whose index cannot be matched to that of the training rows: "
         f"{known}. If it is in the order of the rows, pass {name}.to_numpy()."
     )
+
+
+def warn_of_other_order(X: Any, **by_position: Any) -> None:
+    """Of any Series among these that has the index of ``X``, but not in its order."""
+    index = row_index(X)
+    for name, values in by_position.items():
+        own = row_index(values)
+        if index is None or own is None or len(own) != len(index) or own.equals(index):
+            continue
+        if own.is_unique and own.isin(index).all():
+            warnings.warn(
+                f"{name} has the index of X in another order. As in scikit-learn, it goes by "
+                f"position. To match the indexes, pass {name}.loc[X.index].",
+                UserWarning,
+                stacklevel=3,
+            )
 
 
 def select_rows(rows: Any, n_rows: int, index: Any = None, name: str = "rows") -> Array:

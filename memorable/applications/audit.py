@@ -19,7 +19,7 @@ from memorable.applications.findings.effects import row_effects
 from memorable.applications.findings.exhibits import Showcase
 from memorable.applications.findings.likeness import Neighbourhoods
 from memorable.applications.findings.report import AuditReport, Context
-from memorable.applications.findings.scoring import HeldOut, blocks_of, choose_scorer
+from memorable.applications.findings.scoring import HeldOut, blocks_of, check_scorer, choose_scorer
 from memorable.applications.findings.slices import weak_slices
 from memorable.applications.findings.space import as_points
 from memorable.applications.labels.folds import judge_by_folds
@@ -31,7 +31,7 @@ from memorable.estimators.unwrap import Parts
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.fit.diagnostics import as_table
 from memorable.fit.groups import Groups
-from memorable.rows import count_rows, like_training, row_index
+from memorable.rows import count_rows, like_training, row_index, warn_of_other_order
 from memorable.samples import with_targets
 from memorable.validation import check_no_missing_targets, check_targets
 
@@ -73,8 +73,8 @@ def audit(
         A label for each row, such as its patient. No group is both trained on and scored.
     scoring : str or callable, default=None
         A scikit-learn scorer, which the cleanings and the rows' effects are judged by. The default
-        is accuracy, or balanced accuracy for a model with class weights. For a regressor it is R²,
-        or D² under the model's own quantile, Poisson, Gamma or Tweedie loss.
+        is accuracy, or balanced accuracy for a model that favours rare classes. For a regressor it
+        is R², or D² under the model's own quantile, Poisson, Gamma or Tweedie loss.
     cv : int, splitter or iterable of splits, default=5
         The folds. A number keeps each group, or else each set of duplicates, in one fold.
     params : dict, default=None
@@ -104,6 +104,8 @@ def audit(
     (X, y), (X_test, y_test) = with_targets(X, y), with_targets(X_test, y_test)
     generator = check_random_state(0 if random_state is None else random_state)
     parts, estimator = Parts.of(estimator, params=params), to_retrain(estimator, decides=True)
+    warn_of_other_order(X, y=y, sample_weight=parts.weight)
+    warn_of_other_order(X_test, y_test=y_test)
     if get_tags(parts.model).input_tags.pairwise:
         raise ValueError("estimator takes a precomputed kernel, which does not show the rows.")
     name, seed = type(parts.model).__name__, int(generator.randint(2**30))
@@ -113,8 +115,9 @@ def audit(
         _test_labels(training, X_test, y_test),
     )
     y, classifies, n_rows = training.y, is_classifier(estimator), len(training.y)
-    scoring, scorer = choose_scorer(training.template, scoring)
+    check_scorer(training.template, scoring)
     groups = None if groups is None else Groups.read(groups, n_rows, row_index(X))
+    training = training.told(groups)
 
     with tqdm(total=5, desc="Auditing", unit="stage", delay=2, leave=False) as bar:
         cells = as_cells(X)
@@ -132,6 +135,7 @@ def audit(
         split = partial(make_splits, X=X, y=y, groups=groups, copies=first, classifies=classifies)
         splits, halves = split(cv, seed=seed), split(2, seed=seed)[0]
         judgement = judge_by_folds(training, splits, fitted=estimator)
+        scoring, scorer = choose_scorer(training.template, scoring, y, judgement.predicted)
         bar.update()
 
         cleaner = Cleaner(y, classifies, first, isolation > 1)
@@ -139,7 +143,7 @@ def audit(
         trials: Iterator[Trial] = trials_by_folds(training, splits, units, generator)
         if test is not None:
             trials = iter([Trial(training.present, judgement, test)])
-        curve, score = cleaning_curve(training, cleaner, steps, trials, scorer)
+        curve, score = cleaning_curve(training, cleaner, steps, trials, scoring, scorer)
         kept, labels = np.arange(n_rows), y.copy()
         for best in np.flatnonzero(curve.recommended):
             kept, labels = cleaner.apply(list(steps)[best], kept, judgement)
@@ -149,7 +153,7 @@ def audit(
         bar.update()
 
     errors = _errors(y, judgement, classifies=classifies)
-    slices = weak_slices(cells, y if classifies else None, errors, halves)
+    slices = weak_slices(cells, y if classifies else None, errors, halves, units)
     slices["score"] = classifies - slices.pop("error")
     duplicate_of = np.where(first == np.arange(n_rows), -1, first)
     conflicts = np.flatnonzero(differ(y, y[first]))
@@ -167,8 +171,9 @@ def audit(
     }
     n_test, error = None if X_test is None else count_rows(X_test), float(np.nanmean(errors))
     possibly = int(((judgement.scores > judgement.threshold) & (rows.probability <= 0.5)).sum())
+    guesses = classifies and _only_guesses(y, judgement)
     context = Context(
-        name, classifies, n_test, test is not None, error, possibly, no_effects, shown
+        name, classifies, n_test, test is not None, error, guesses, possibly, no_effects, shown
     )
     keep = np.isin(np.arange(n_rows), kept)
     return AuditReport(
@@ -199,6 +204,18 @@ def _errors(y: Array, judgement: Judgement, *, classifies: bool) -> Array:
     predicted = judgement.predicted.reshape(y.shape)
     errors = differ(y, predicted) if classifies else abs(y - predicted).reshape(len(y), -1).mean(1)
     return np.where(np.isnan(judgement.scores), np.nan, errors)
+
+
+def _only_guesses(y: Array, judgement: Judgement) -> bool:
+    """Whether the held-out predictions meet the labels no more often than in any other order."""
+    judged = ~np.isnan(judgement.scores)
+    (classes, given), predicted = (
+        np.unique(y[judged], return_inverse=True),
+        judgement.predicted[judged],
+    )
+    chance = np.bincount(given) @ [np.mean(predicted == each) for each in classes]
+    right, n_rows = (predicted == y[judged]).sum(), max(judged.sum(), 1)
+    return bool(right <= chance + 2 * np.sqrt(chance * (1 - chance / n_rows)))
 
 
 def _effects_or_reason(

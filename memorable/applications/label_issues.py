@@ -25,7 +25,7 @@ from memorable.estimators.unwrap import Parts, Subject, by_position, unwrap
 from memorable.fit import HasPosterior, require
 from memorable.fit.groups import Groups
 from memorable.ranking import top_rows
-from memorable.rows import count_rows, in_row_order, row_index
+from memorable.rows import count_rows, row_index, warn_of_other_order
 from memorable.samples import with_targets
 from memorable.validation import check_number, check_targets
 
@@ -128,9 +128,8 @@ def find_label_issues(
         X, (y, pred_probs) = None, held_out_probabilities(estimator, y, cv, params)
     X, y = with_targets(X, y)
     if pred_probs is None:
-        if (index := row_index(X)) is not None:
-            sample_weight = in_row_order(sample_weight, index, "sample_weight")
         parts = Parts.of(estimator, sample_weight, params)
+        warn_of_other_order(X, y=y, sample_weight=parts.weight)
         return _from_estimator(parts, X, y, cv, groups).table(threshold)
     if groups is not None or sample_weight is not None:
         raise ValueError(
@@ -206,6 +205,7 @@ def _from_estimator(parts: Parts, X: Any, y: Any, cv: Any, groups: Any) -> _Foun
     training = Training.of(estimator, X, y, parts.weight, parts.params)
     given = training.y
     groups = None if groups is None else Groups.read(groups, len(given), row_index(X))
+    training = training.told(groups)
     splits = make_splits(cv, X, given, groups, classifies=is_classifier(estimator))
     judgement = judge_by_folds(training, splits, estimator)
     return _Found(np.arange(len(given)), _index(X, y), given, judgement)

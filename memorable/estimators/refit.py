@@ -228,6 +228,6 @@ def check_starts_afresh(template: Any) -> None:
     if hasattr(template, "initialize") and isinstance(getattr(template, "module", None), Module):
         raise ValueError(
             "This needs retraining, but skorch trained the module in place, so its first weights "
-            "are lost. Give skorch the module's class, or pass an unfitted net to LocalDatamodel "
-            "or to memory_damage(freeze=False)."
+            "are lost. Give skorch the module's class, or pass an unfitted net; memory_damage "
+            "then needs freeze=False."
         )

@@ -137,12 +137,28 @@ def test_a_quantile_model_finds_wrong_targets_on_both_sides(quantile):
 def test_groups_and_weights_reach_the_folds(cv):
     (X, y), groups, weight = line(), np.arange(80) // 4, 1.0 + np.arange(80) % 3
     X = pd.DataFrame(X, index=np.arange(80) + 500)
-    named = {"groups": groups, "sample_weight": weight}
-    backwards = {name: pd.Series(values, X.index)[::-1] for name, values in named.items()}
-    table = in_order(Ridge(), X, y, cv=cv, **backwards)
+    backwards = pd.Series(groups, X.index)[::-1]
+    table = in_order(Ridge(), X, y, cv=cv, groups=backwards, sample_weight=weight)
     options = {"groups": groups, "params": {"sample_weight": weight}}
     expected = cross_val_predict(Ridge(), X, y, cv=cv or GroupKFold(), **options)
     np.testing.assert_allclose(table.suggested_label, expected)
+
+
+def test_weights_go_by_position_as_they_did_in_fit_and_another_order_is_pointed_out():
+    X, y = line()
+    X = pd.DataFrame(X, index=np.arange(80)[::-1])
+    weight = pd.Series(1.0 + np.arange(80) % 3)
+    expected = in_order(Ridge(), X, y, sample_weight=weight.to_numpy()).score
+    for given in {"sample_weight": weight}, {"params": {"sample_weight": weight}}:
+        with pytest.warns(UserWarning, match="sample_weight has the index of X in another order"):
+            np.testing.assert_allclose(in_order(Ridge(), X, y, **given).score, expected)
+
+
+def test_wrong_labels_that_outnumber_a_rare_class_are_found():
+    X, y, wrong = overlapping(10_000, 1.2, share=0.01, flips=0.05)
+    chances = in_order(LogisticRegression(), X, y).probability
+    assert chances.sum() == pytest.approx(wrong.sum(), rel=0.2)
+    assert wrong[chances > 0.5].mean() > 0.9
 
 
 def test_a_time_series_is_judged_by_its_past_alone():

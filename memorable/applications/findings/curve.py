@@ -1,7 +1,7 @@
 """What each cleaning gains, measured by refits on rows that took no part in choosing it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -26,6 +26,13 @@ _ENOUGH_ROWS, _MOST_FOLDS = 2000, 5
 BLOCKS = 20
 # The chance of recommending a cleaning when none of them gains anything.
 _FALSE_ALARM = 0.05
+# No gain under this share of the score is worth acting on, however sure.
+_NEGLIGIBLE = 1e-4
+# Other scores than these weigh a rare class up, and a standard error cannot see rows of it that
+# happened not to change. So a gain must be worth more than so many of its held-out rows.
+_EVERY_ROW_ALIKE, _RARE_ROWS = ("accuracy", "neg_log_loss", "neg_brier_score", "score"), 3
+# One trial cannot show the luck of training, so the model is trained with so many more seeds.
+_SEEDS = 5
 
 
 @dataclass(frozen=True)
@@ -87,28 +94,75 @@ def cleaning_curve(
     cleaner: Cleaner,
     steps: dict[Step, int],
     trials: Iterator[Trial],
+    scoring: str,
     scorer: Callable[..., float],
 ) -> tuple[pd.DataFrame, float]:
     """A line for each step; and the score with no cleaning."""
-    tables, sizes = [], []
+    tables, used, errors = [], [], []
     for trial in trials:
-        plain = trial.held_out.scores(training.fit(trial.rows), scorer)
+        model = training.fit(trial.rows)
+        try:
+            plain = trial.held_out.scores(model, scorer)
+        except ValueError as error:  # as for a fold that lacks a class
+            errors.append(error)
+            continue
+        used.append(trial)
         tables.append([plain])
         for step in tqdm(steps, "Trying cleanings", unit="fit", delay=2, leave=False):
             left, labels = cleaner.apply(step, trial.rows, trial.judgement)
-            same = not cleaner.count(trial.rows, left, labels)
+            same = not cleaner.count(trial.rows, left, labels) or np.isnan(plain[0])
             model = None if same else training.fit(left, labels=labels)
             tables[-1].append(plain if same else trial.held_out.scores(model, scorer))
-        sizes.append(len(trial.held_out.y))
     if not tables:
-        raise ValueError("There are too few rows or groups to hold any out and judge the rest.")
-    shares = np.array(sizes) / sum(sizes)
-    gain, error, freedom = _pooled([np.array(each)[1:] - each[0] for each in tables], shares)
-    sure = gain > stats.t.isf(_FALSE_ALARM / max(len(steps), 1), freedom) * error
+        too_few = ValueError("There are too few rows or groups to hold any out and judge the rest.")
+        raise errors[0] if errors else too_few
+    defined = [at for at, table in enumerate(tables) if not np.isnan(table[0][0])] or [0]
+    tables, used = [tables[at] for at in defined], [used[at] for at in defined]
+    sizes = np.array([len(trial.held_out.y) for trial in used])
+    shares = sizes / sizes.sum()
+    score = float(shares @ [each[0][0] for each in tables])
+    gain, spread, freedom = _pooled([np.array(each)[1:] - each[0] for each in tables], shares)
+    if len(used) == 1 and steps and len(others := _reseeded(training, used[0], scorer, score)):
+        gain, spread, freedom = _with_luck(gain, spread, freedom, np.r_[score, others])
+    least = stats.t.isf(_FALSE_ALARM / max(len(steps), 1), freedom) * spread
+    floor = _NEGLIGIBLE * abs(score)
+    if cleaner.classifies and scoring not in _EVERY_ROW_ALIKE:
+        counts = np.unique(np.concatenate([x.held_out.y for x in used]), return_counts=True)[1]
+        floor = max(floor, _RARE_ROWS / (len(counts) * counts.min()))
+    sure = gain > np.maximum(least, floor)
     best = np.arange(len(steps)) == np.argmax(np.r_[np.where(sure, gain, -np.inf), 0])
     columns: dict[str, Any] = {"action": [each[0] for each in steps], "n_rows": [*steps.values()]}
-    columns |= {"gain": gain, "standard_error": error, "recommended": best}
-    return pd.DataFrame(columns), float(shares @ [each[0][0] for each in tables])
+    columns |= {"gain": gain, "standard_error": spread, "recommended": best}
+    return pd.DataFrame(columns), score
+
+
+def _reseeded(
+    training: Training, trial: Trial, scorer: Callable[..., float], score: float
+) -> list[float]:
+    """The score with no cleaning under other seeds; none if the first of them changes nothing.
+
+    A seed that the user set is no luck on all the rows, since they will get that very model.
+    """
+    whole, found = replace(trial.held_out, blocks=0 * trial.held_out.blocks), []
+    for seed in range(training.seed + 1, training.seed + 1 + 100 * _SEEDS, 100):
+        every = seed if len(trial.rows) < len(training.present) else None
+        model = replace(training, seed=seed).fit(trial.rows, seed=every)
+        found.append(float(whole.scores(model, scorer)[0]))
+        if found == [score] or np.isnan(score):
+            return []
+    return found
+
+
+def _with_luck(gain: Array, error: Array, freedom: Any, plain: Array) -> tuple[Array, Array, Any]:
+    """Against the mean of these scores, whose spread a cleaned model's score has too.
+
+    The degrees of freedom are Satterthwaite's.
+    """
+    luck = plain.var(ddof=1) * (1 + 1 / len(plain))
+    variance = error**2 + luck
+    share = luck / variance
+    freedom = 1 / ((1 - share) ** 2 / freedom + share**2 / (len(plain) - 1))
+    return gain + plain[0] - plain.mean(), np.sqrt(variance), freedom
 
 
 def _pooled(gains: list[Array], shares: Array) -> tuple[Array, Array, int]:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
+from sklearn.utils.extmath import row_norms
 
 from memorable.applications.copies import first_of_each, row_hashes
 from memorable.applications.neighbours import nearest, without_itself
@@ -86,11 +87,13 @@ class Neighbourhoods:
         half = _NEIGHBOURS // 2
         growth = np.log(self.distances[:, -1] / self.distances[:, half - 1].clip(min=1e-12))
         inverse_dimension = growth.mean() / (1 / np.arange(half, _NEIGHBOURS)).sum()
+        # Neighbours in other categories make m seem large, but a row varies only in what it holds.
+        held = np.max((self.points != 0).sum(1))
+        inverse_dimension = max(inverse_dimension, 1 / max(held, 1))
         share = (_BY_CHANCE / (_NEIGHBOURS * len(self.first))) ** inverse_dimension
         return np.asarray(distances <= min(_NEAR, share) * distances[:, -1:])
 
 
 def _squares(points: Any) -> Array:
     """The squared length of each point."""
-    squares = points.power(2) if sparse.issparse(points) else points**2
-    return np.asarray(squares.sum(1), float).ravel()
+    return np.asarray(row_norms(points, squared=True), float)

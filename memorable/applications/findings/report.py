@@ -36,6 +36,8 @@ class Context:
     scored_on_test: bool
     #: The mean held-out error of all the rows, on the scale of the slices' errors.
     error: float
+    #: Whether a classifier's held-out predictions are no better than chance.
+    guesses: bool
     n_possibly: int
     #: Why no row has an effect, if none has.
     no_effects: str
@@ -78,7 +80,7 @@ class AuditReport:
     scoring : str
         The name of the score.
     score : float
-        The held-out score with no cleaning.
+        The held-out score with no cleaning; NaN if it is undefined on the held-out rows.
     """
 
     rows: pd.DataFrame
@@ -144,9 +146,17 @@ class AuditReport:
                 f"Held-out {self.scoring} rises from {self.score:.3g} by {best.gain:.2g} "
                 f"(standard error {best.standard_error:.2g}).",
             )
+        if np.isnan(self.score):
+            return (
+                "The cleanings could not be scored.",
+                f"{self.scoring} is undefined on the held-out rows, as with too few of a class. "
+                "Use another scoring, fewer folds, or a test set.",
+            )
         why = f"No cleaning raises held-out {self.scoring} ({self.score:.3g}) beyond noise."
         if (wrong := int((self.rows.probability > 0.5).sum())) > _MANY_WRONG * len(self.rows):
             return f"Check the {_count(wrong, 'probably wrong label')} by hand.", why
+        if self._context.guesses:
+            return "The model does no better than guessing, so it cannot judge the labels.", why
         if len(self.leaks):
             return "Nothing needs doing to the training rows, but some test rows leak.", why
         return "Nothing needs doing.", why

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring, d2_pinball_score, d2_tweedie_score, make_scorer
+from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.utils import _safe_indexing
 
 from memorable.devices import Array
@@ -22,23 +23,45 @@ from memorable.likelihoods.of_prediction import OfMean, Pinball
 from memorable.rows import own_copy
 
 _PREDICTIONS = ("predict", "predict_proba", "predict_log_proba", "decision_function")
+# A model favours the rarer classes if it predicts them so many times as often as they occur, beyond
+# chance. One that aims at accuracy predicts them less often than they occur.
+_FAVOURED = 1.1
 
 
-def choose_scorer(estimator: Any, scoring: Any) -> tuple[str, Callable[..., float]]:
-    """A name and a scorer. The default is what the model aims at, so no cleaning undoes that."""
+def check_scorer(estimator: Any, scoring: Any) -> None:
+    """Refuse what is not one scorer."""
     if scoring is not None and not (isinstance(scoring, str) or callable(scoring)):
         raise ValueError(f"scoring must be the name of one scorer, or a scorer; got {scoring!r}.")
+    check_scoring(estimator, scoring, allow_none=True)
+
+
+def choose_scorer(
+    estimator: Any, scoring: Any, y: Array, predicted: Array
+) -> tuple[str, Callable[..., float]]:
+    """A name and a scorer. The default is what the model aims at, so no cleaning undoes that."""
     if scoring is None and is_classifier(estimator):
-        settings = take_apart(estimator)[1].get_params()
-        weighted = any(settings.get(name) for name in ("class_weight", "is_unbalance"))
-        weighted |= settings.get("scale_pos_weight") not in (None, 1)
-        scoring = "balanced_accuracy" if weighted else "accuracy"
+        scoring = "balanced_accuracy" if _is_rebalanced(estimator, y, predicted) else "accuracy"
     elif scoring is None and isinstance(loss := loss_of(estimator), Pinball):
         return "d2_pinball", make_scorer(d2_pinball_score, alpha=loss.quantile)
     elif scoring is None and isinstance(loss, OfMean):
         return "d2_tweedie", make_scorer(d2_tweedie_score, power=getattr(loss.inner, "power", 1))
     scoring = scoring or "r2"
     return scoring if isinstance(scoring, str) else "score", check_scoring(estimator, scoring)
+
+
+def _is_rebalanced(estimator: Any, y: Array, predicted: Array) -> bool:
+    """By its settings; or by its held-out predictions, whatever weights or samplers did it."""
+    parts = [estimator, *estimator.get_params().values()]
+    if any(isinstance(x, FixedThresholdClassifier | TunedThresholdClassifierCV) for x in parts):
+        return True
+    settings = take_apart(estimator)[1].get_params()
+    weighted = any(settings.get(name) for name in ("class_weight", "is_unbalance"))
+    weighted |= settings.get("scale_pos_weight") not in (None, 1)
+    classes, counts = np.unique(y, return_counts=True)
+    named = np.bincount(np.searchsorted(classes, predicted), minlength=len(classes))
+    rare = counts < counts.mean()
+    usual = counts[rare].sum()
+    return bool(weighted or named[rare].sum() > _FAVOURED * usual + 2 * usual**0.5)
 
 
 @dataclass(frozen=True)

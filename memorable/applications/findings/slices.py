@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import norm
+from scipy import stats
 from sklearn.feature_extraction.text import CountVectorizer
 
 from memorable.applications.findings.cells import (
@@ -28,12 +28,12 @@ _CUTS, _MOST_LEVELS, _MOST_WORDS = (0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95), 20, 
 
 
 def weak_slices(
-    cells: Any, labels: Array | None, errors: Array, halves: tuple[Array, Array]
+    cells: Any, labels: Array | None, errors: Array, halves: tuple[Array, Array], units: Array
 ) -> pd.DataFrame:
     """Rules of one or two conditions on the rows, and then whole classes.
 
     ``errors`` is each row's held-out error, or NaN. The table's ``error`` is their mean among the
-    slice's rows that took no part in finding it.
+    slice's rows that took no part in finding it. Rows of one unit are not independent.
     """
     search, check = (rows[np.isfinite(errors[rows])] for rows in halves)
     classes = [] if labels is None else np.unique(labels).tolist()
@@ -46,20 +46,28 @@ def weak_slices(
                 found[" and ".join(names[at] for at in rule)] = np.asarray(masks[rule].all(0))
     lines = []
     for name, inside in found.items():
-        own, others = errors[check[inside[check]]], errors[check[~inside[check]]]
-        if _is_weak(own, others, _FALSE_ALARM / len(found)):
-            lines.append((name, inside.sum(), own.mean()))
+        if _is_weak(errors[check], inside[check], units[check], _FALSE_ALARM / len(found)):
+            lines.append((name, inside.sum(), errors[check[inside[check]]].mean()))
     table = pd.DataFrame(lines, columns=["rule", "size", "error"])
     return table.astype({"size": int, "error": float})
 
 
-def _is_weak(own: Array, others: Array, false_alarm: float) -> bool:
-    if min(len(own), len(others)) < _FEWEST_ROWS // 2:
+def _is_weak(errors: Array, inside: Array, units: Array, false_alarm: float) -> bool:
+    own, others = errors[inside], errors[~inside]
+    n_own, n_others = (len(np.unique(units[rows])) for rows in (inside, ~inside))
+    if min(len(own), len(others)) < _FEWEST_ROWS // 2 or min(n_own, n_others) < 2:
         return False
-    both = np.r_[own, others]
-    variance = max(own.var(), both.var()) / len(own) + others.var() / len(others)
-    sure = own.mean() - others.mean() > norm.isf(false_alarm) * variance**0.5
-    return bool(sure and own.mean() >= _WEAK * both.mean())
+
+    def variance_of_mean(values: Array, units: Array, n_units: int) -> float:
+        sums = np.bincount(units, values - values.mean()) / len(values)
+        return float(sums @ sums * n_units / (n_units - 1))
+
+    # A few rows may agree by chance, so they are taken to vary as much as all the rows do.
+    least = variance_of_mean(errors, units, len(np.unique(units))) * len(errors) / len(own)
+    variance = max(variance_of_mean(own, units[inside], n_own), least)
+    variance += variance_of_mean(others, units[~inside], n_others)
+    gap = stats.t.isf(false_alarm, min(n_own, n_others) - 1) * variance**0.5
+    return bool(own.mean() - others.mean() > gap and own.mean() >= _WEAK * errors.mean())
 
 
 def _search(masks: Array, errors: Array) -> Iterator[list[int]]:

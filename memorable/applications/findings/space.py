@@ -12,6 +12,7 @@ from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.preprocessing import OneHotEncoder, normalize
 
+from memorable.applications.copies import row_hashes
 from memorable.applications.findings.cells import (
     as_strings,
     columns_of,
@@ -24,16 +25,39 @@ from memorable.devices import Array
 _WIDEST_DENSE = 300
 # Among fewer rows, whole numbers may all differ by chance.
 _FEWEST_IDS = 50
+# Such a column is ignored only if this share of the rows differ without it. Otherwise it may be a
+# day or a year, and all that tells the rows apart.
+_DISTINCT = 0.7
 
 
 def as_points(cells: Any) -> Any:
     """A float32 array or CSR matrix. A different category, or a usual step in a number, is 1."""
     if sparse.issparse(cells):
-        return normalize(cells.astype(np.float32))
-    if not isinstance(cells, pd.DataFrame):
-        columns = cells.reshape(len(cells), -1).T
-        return _stacked([_numbers(column.astype(float)) for column in columns], len(cells))
-    return _stacked([_coordinates(column) for column in columns_of(cells)], len(cells))
+        return _directions_and_sizes(cells.astype(np.float32))
+    if isinstance(cells, pd.DataFrame):
+        columns = columns_of(cells)
+        ids = [holds_numbers(x) and _numbers_the_rows(_floats(x)) for x in columns]
+        blocks = list(map(_coordinates, columns))
+    else:
+        flat = cells.reshape(len(cells), -1).T
+        ids = [_numbers_the_rows(column.astype(float)) for column in flat]
+        blocks = [_numbers(column.astype(float)) for column in flat]
+    rest = _stacked([x for x, skip in zip(blocks, ids, strict=True) if not skip], len(cells))
+    if any(ids) and len(np.unique(row_hashes(rest))) < _DISTINCT * len(cells):
+        return _stacked(blocks, len(cells))
+    return rest
+
+
+def _directions_and_sizes(counts: Any) -> Any:
+    """Rows of length 1, as suits counts of words, and a last column for how long they were."""
+    lengths = sparse.linalg.norm(counts, axis=1)
+    sizes = np.log(lengths, where=lengths > 0, out=np.zeros(len(lengths)))
+    sizes = np.where(lengths > 0, sizes - np.median(sizes), 0).round(5)[:, None] / 2
+    return sparse.hstack([normalize(counts), sparse.csr_array(sizes)], "csr", np.float32)
+
+
+def _floats(column: pd.Series) -> Array:
+    return np.asarray(column.to_numpy(float, na_value=np.nan))
 
 
 def _stacked(blocks: list[Any], n_rows: int) -> Any:
@@ -47,7 +71,7 @@ def _coordinates(column: pd.Series) -> Any:
     if column.dtype.kind in "mM":
         column = (column - column.min()).dt.total_seconds()
     if holds_numbers(column):
-        return _numbers(column.to_numpy(float, na_value=np.nan))
+        return _numbers(_floats(column))
     if holds_text(column):
         with suppress(ValueError):  # it has no words
             words = TfidfVectorizer(sublinear_tf=True, token_pattern=r"\w+", dtype=np.float32)
@@ -62,7 +86,7 @@ def _numbers(values: Array) -> Array | None:
     A standard deviation would magnify a rare flag, or a pixel that is nearly always blank.
     """
     known = np.isfinite(values)
-    if not known.any() or _numbers_the_rows(values):
+    if not known.any():
         return None
     values = np.where(known, values - np.median(values[known]), 0)
     if values.any():

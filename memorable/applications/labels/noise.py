@@ -111,7 +111,7 @@ class _Predictions:
     calibration: Tensor
     #: ``(K, K)``: the rows by their likeliest label and their given one.
     seen: Tensor
-    #: From 1 for very few rows to 0 for many.
+    #: From 1 for very few rows, or very few outside the commonest class, to 0 for many.
     few: float
 
     @classmethod
@@ -129,7 +129,7 @@ class _Predictions:
 
         values = _minimise(loss, start, np.r_[counts.sum(), 1 + counts / 4], 4 * z.numel())[0]
         seen = _likeliest(_calibrated(values, z)) @ given + 0.1 / size
-        return cls(values, seen, math.exp(-n / _FADE))
+        return cls(values, seen, math.exp(-min(n, 2 * (counts.sum() - counts.max())) / _FADE))
 
     def read(self, z: Tensor, labels: Tensor) -> _Rows:
         """A blunder goes to a class that is plausible, and that the model is seen to confuse."""

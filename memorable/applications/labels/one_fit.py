@@ -76,11 +76,11 @@ def _labels(fit: HasPosterior, codes: Array, classes: Array) -> Judgement:
         features = fit.learned_features() if isinstance(fit, HasFeatures) else None
         if features is not None:
             judgement = judge_by_votes(to_numpy(features), codes, classes, present)
-            doubted = present & (judgement.scores > judgement.threshold)
-            learned, vouched = judgement.scores[doubted & fitted], ~doubted
+            vouched = ~(present & (judgement.scores > judgement.threshold))
+            learned = fitted[present & (judgement.probability > 0.5)]
             # If the formula overturns most of the labels that were fitted, it singles out none.
             overturned = (held & (logits.argmax(1) != codes)).sum() > _MEMORISED * present.sum()
-            memorised = len(learned) >= _MEMORISED * doubted.sum() and (learned > 0).any()
+            memorised = len(learned) and learned.mean() >= _MEMORISED
             if memorised or overturned:
                 return _from_neighbours(judgement, "labels", _OR_FOLDS)
         elif held.any():

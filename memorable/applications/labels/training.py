@@ -1,6 +1,6 @@
 """The user's training, ready to be repeated on any of its rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,12 +9,14 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.pipeline import Pipeline
 from sklearn.utils import column_or_1d, indexable
+from sklearn.utils.metadata_routing import get_routing_for_object
 from sklearn.utils.multiclass import check_classification_targets
 
 from memorable.devices import Array
 from memorable.estimators.base import scoring_on_demand
 from memorable.estimators.pipelines import inside, is_fitted, is_search
 from memorable.estimators.refit import Params, as_trained, check_starts_afresh, refit
+from memorable.fit.groups import Groups
 from memorable.validation import check_no_missing_targets, check_sample_weight, check_targets
 
 
@@ -43,6 +45,14 @@ class Training:
             check_starts_afresh(template)
         return cls(template, X, given, weight, params)
 
+    def told(self, groups: Groups | None) -> Self:
+        """With the groups in ``params``, if the estimator is a search whose splitter needs them."""
+        splitter = getattr(self.template, "cv", None) if is_search(self.template) else None
+        if groups is None or not hasattr(splitter, "get_metadata_routing"):
+            return self
+        wanted = get_routing_for_object(splitter).consumes("split", ["groups"])
+        return replace(self, params=dict.fromkeys(wanted, groups.codes) | self.params)
+
     @property
     def present(self) -> Array:
         """The rows that have weight."""
@@ -68,6 +78,8 @@ def check_labels(y: Any) -> Array:
     """A classifier's labels, of two classes or more."""
     check_no_missing_targets(y)
     labels: Array = column_or_1d(y)
+    if labels.dtype.kind == "f":  # as pandas' nullable integers and booleans have become
+        labels = labels.astype(getattr(getattr(y, "dtype", None), "numpy_dtype", labels.dtype))
     check_classification_targets(labels)
     if len(np.unique(labels)) < 2:
         raise ValueError("y holds one class only, so no label can be contradicted.")

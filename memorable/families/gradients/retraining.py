@@ -5,12 +5,10 @@ the measure.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from memorable.devices import Array, to_tensor
@@ -27,22 +25,6 @@ from memorable.rows import Rows
 from memorable.samples import Samples
 
 
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """``undisturbed``, and the same for the generators of the GPUs, which dropout uses there."""
-    if device.type == "cuda":
-        torch.cuda.init()
-    states = [(each, each.get_state()) for each in torch.cuda.default_generators]
-    try:
-        for each, _ in states:
-            each.manual_seed(seed)
-        with undisturbed(seed):
-            yield
-    finally:
-        for each, state in states:
-            each.set_state(state)
-
-
 @dataclass(frozen=True, eq=False)
 class OwnTraining(Trainer):
     """``retrain``, and how to read what it returns."""
@@ -56,7 +38,7 @@ class OwnTraining(Trainer):
 
     def train(self, weight: Array, seed: int | None = None, near: Any = None) -> "Retrained":
         before = self.setup.reader.checksum()
-        with _seeded(seed or 0, self.setup.reader.device), recording():
+        with undisturbed(seed or 0), recording():
             module = self.retrain(np.flatnonzero(weight), seed or 0)
         if not isinstance(module, nn.Module):
             raise ValueError(f"retrain must return a module; got {type(module).__name__}.")

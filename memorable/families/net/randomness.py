@@ -35,7 +35,7 @@ def generator(seed: int, use: int, device: torch.device = CPU) -> torch.Generato
 
 
 # How many threads are within ``undisturbed``, and the states that the first of them found.
-_VISITS: list[tuple[Any, Any, torch.Tensor]] = []
+_VISITS: list[tuple[Any, Any, list[torch.Tensor]]] = []
 
 
 @contextmanager
@@ -45,12 +45,15 @@ def undisturbed(seed: int | None = None) -> Iterator[None]:
     A ``seed`` sets them first. Threads may be inside together, and the last one out restores.
     """
     with _LOCK:
-        found = random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
+        defaults = [torch.default_generator, *torch.cuda.default_generators]  # of the GPUs in use
+        states = [each.get_state() for each in defaults]
+        found = random.getstate(), np.random.get_state(), states  # noqa: NPY002
         _VISITS.append(_VISITS[0] if _VISITS else found)
         if seed is not None:
             random.seed(seed)
             np.random.seed(seed)  # noqa: NPY002
-            torch.default_generator.manual_seed(seed)
+            for each in defaults:
+                each.manual_seed(seed)
     try:
         yield
     finally:
@@ -59,7 +62,8 @@ def undisturbed(seed: int | None = None) -> Iterator[None]:
             python, numpy, own = found if _VISITS else first
             random.setstate(python)
             np.random.set_state(numpy)  # noqa: NPY002
-            torch.set_rng_state(own)
+            for each, state in zip(defaults, own, strict=False):
+                each.set_state(state)
 
 
 class PrivateRandom:
