@@ -161,6 +161,15 @@ def test_wrong_labels_that_outnumber_a_rare_class_are_found():
     assert wrong[chances > 0.5].mean() > 0.9
 
 
+def test_a_weak_model_does_not_take_a_middle_class_for_noise():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(5000, 3))
+    clean = np.digitize(1.5 * np.tanh(X[:, 0]) + 1.4 * rng.normal(size=5000), [-0.7, 0.9])
+    wrong = rng.random(5000) < 0.1
+    table = in_order(LogisticRegression(), X, (clean + wrong * rng.integers(1, 3, 5000)) % 3)
+    assert (table.probability[~wrong] > 0.5).mean() < 0.005
+
+
 def test_a_time_series_is_judged_by_its_past_alone():
     X, y = line(120)
     y[[3, 100]] += 5
