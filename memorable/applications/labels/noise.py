@@ -38,7 +38,7 @@ _FEW_ROWS, _LEVELS = 2000, [(mean, 0.75) for mean in (-6.0, -4.5, -3.0, -1.5)]
 # Without that, wine quality in five classes is expected to be 26% wrong as it is; with it, 2%.
 _PRICE_OF_A_CLASS, _PRICE_IN_ALL = 50, 250
 # A model that explains less than this share of the labels' entropy pays more in proportion, up to
-# so many times. Otherwise a middle class, as of wine quality, is taken for noise from its two sides.
+# so many times. Otherwise a middle class, as of wine quality, is taken for noise from its sides.
 _WEAK, _MOST_PRICE = 0.2, 2.0
 # Mistakes that are lured too strongly cannot be told from overlap. One annotator's labels of
 # CIFAR-10N have a lure of 0.14. A limit of 0.3 suspects 1.3% of the true labels, and this 0.5%.
