@@ -81,8 +81,9 @@ from five shuffled folds of the same model. Where a cell has two figures, the se
 list holds the probably and the possibly wrong rows, and is the one that compares with cleanlab's.
 
 CIFAR-10N (Wei et al., ICLR 2022) has human labels. Its rows are the 50,000 CIFAR-10 features, under a
-logistic model with ``C=0.003``. The form of our noise model was chosen with these labels in view. Adult has a
-tenth of its labels flipped, and is a mean over three seeds.
+logistic model with ``C=0.003``. "Imbalanced" thins its classes from 5,000 rows down to 250. The form of our noise
+model was chosen with these labels, and Adult, in view. Adult and banking77 have a tenth of their labels flipped, and are
+means over three seeds.
 
 .. list-table::
    :header-rows: 1
@@ -100,11 +101,29 @@ tenth of its labels flipped, and is a mean over three seeds.
      - 0.66, 0.59
      - 0.782, 0.742
    * - CIFAR-10N, ``worse_label``
-     - 40.2%, 29.4%
-     - 0.97 / 0.647
-     - 0.92, 0.90
-     - 0.79, 0.76
-     - 0.947, 0.924
+     - 40.2%, 30.5%
+     - 0.96 / 0.67
+     - 0.91, 0.90
+     - 0.81, 0.76
+     - 0.948, 0.924
+   * - ``aggre_label``, imbalanced
+     - 8.6%, 5.4%
+     - 0.90 / 0.43
+     - 0.73, 0.63
+     - 0.68, 0.61
+     - 0.774, 0.736
+   * - ``worse_label``, imbalanced
+     - 39.7%, 27.4%
+     - 0.97 / 0.64
+     - 0.93, 0.88
+     - 0.76, 0.73
+     - 0.947, 0.928
+   * - banking77, TF-IDF and logistic
+     - 10.4%, 12.2%
+     - 0.84 / 0.95
+     - 0.79, 0.65
+     - 0.97, 0.80
+     - 0.962, 0.970
    * - Adult, logistic
      - 10.1%, 10.7%
      - 0.80 / 0.52
@@ -112,26 +131,45 @@ tenth of its labels flipped, and is a mean over three seeds.
      - 0.73, 0.71
      - 0.725, 0.725
    * - with class weights
-     - 10.1%, 10.6%
+     - 10.1%, 10.7%
      - 0.80 / 0.52
      - 0.40, 0.35
-     - 0.83, 0.73
+     - 0.84, 0.73
      - 0.725, 0.500
    * - Adult, histogram boosting
-     - 10.1%, 9.2%
-     - 0.84 / 0.55
+     - 10.1%, 9.3%
+     - 0.84 / 0.56
      - 0.54, 0.53
      - 0.79, 0.78
      - 0.761, 0.761
    * - with class weights
-     - 10.1%, 9.4%
+     - 10.1%, 9.5%
      - 0.83 / 0.57
      - 0.46, 0.42
      - 0.85, 0.77
      - 0.759, 0.549
 
-On Adult as it is, those four models call at most 0.08% of either class probably wrong. Their longer lists have
-12 to 699 rows, where cleanlab's have 1,733 to 3,072.
+On Adult as it is, those four models call at most 0.02% of either class probably wrong. Their longer lists have
+14 to 233 rows, where cleanlab's have 1,733 to 3,072.
+
+The ``few_rows`` case has 144 samples of 60 to 500 rows, from wine quality, MNIST and CIFAR-10 features, under four
+kinds of model. None of them was used to set the priors for few rows. A third of the samples are clean, a third have
+5% flipped, and a third 20%. The expected shares of wrong labels are then 2%, 6% and 13%.
+
+=============== ======== ========= ========== ========== ========
+Chance          Under 1% 1% to 10% 10% to 50% 50% to 90% Over 90%
+=============== ======== ========= ========== ========== ========
+Its mean        0.2%     3%        22%        77%        93%
+Labels wrong    0.3%     9%        21%        72%        88%
+=============== ======== ========= ========== ========== ========
+
+The ``adult_imbalanced`` case has 10,000 rows of Adult, of which 1% to 50% have high incomes, with wrong labels of two
+kinds. "Probably wrong" has a precision of 0.64 to 0.88, and the average precision is from 0.015 below cleanlab's to
+0.04 above. The expected count is within 30% of the true one, unless the wrong labels outnumber the rare class five
+to one: then two samples of three have almost none found.
+
+The ``mnist_test_errors`` case ranks MNIST's 10,000 test images under one MLP. The 15 label errors that
+Northcutt, Athalye and Mueller confirmed are all in the top 754, and ten are in the top 100.
 
 The ``text_speed`` case has banking77 under TF-IDF and a logistic model, with 2, 5 and 77 classes.
 ``find_label_issues`` takes 1.2 to 1.4 times as long as five folds of ``cross_val_predict``. Its average

@@ -111,7 +111,9 @@ def metric_influence(
     subject = unwrap(estimator, X, y)
     fit, queries = subject.fit, subject.rows(X_test)
     given = queries, y_test, metric, sample_weight_test
-    measure = ScorerMetric.named(subject, *given) if scores else Metric.of(fit, *given)
+    measure = (
+        ScorerMetric.named(subject, *given, refits=refine) if scores else Metric.of(fit, *given)
+    )
     sign, able = -1 if scores else 1, require(fit, HasEffects)
     if groups is None:
         effects = row_effects(able, queries, measure)

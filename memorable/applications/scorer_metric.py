@@ -4,7 +4,7 @@ Scores such as accuracy and AUC move in steps, so they have no useful gradient. 
 cut into bins of like rows, and a bin's slope is what moving it up and down does to the score.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,10 +16,12 @@ from torch import Tensor
 
 from memorable.datamodel.scoring import Score
 from memorable.devices import CPU, Array, to_numpy, to_tensor
+from memorable.estimators.foreign.cloned import CloneFit
 from memorable.estimators.unwrap import Subject
-from memorable.fit import HasPosterior
+from memorable.fit import Fit, HasPosterior
 from memorable.fit.metric import Metric
 from memorable.fit.outputs import QueryOutput
+from memorable.fit.removal import leads
 from memorable.rows import Rows
 
 # About so many bins, each moved by this share of the spread of the margins or the errors.
@@ -35,15 +37,18 @@ class ScorerMetric(Metric):
     score: Score
 
     @classmethod
-    def named(cls, subject: Subject, X: Rows, y: Any, name: str, weight: Any) -> "ScorerMetric":
-        """At validated queries."""
+    def named(
+        cls, subject: Subject, X: Rows, y: Any, name: str, weight: Any, *, refits: bool
+    ) -> "ScorerMetric":
+        """At validated queries. ``refits`` says that it will score nothing but real refits."""
         fit, plain = subject.fit, Metric.of(subject.fit, X, y, name, weight)
         scorer, classes = get_scorer(name), fit.data.classes
         if plain.weight is not None:
             scorer = partial(scorer, sample_weight=to_numpy(plain.weight))
         output = QueryOutput("latent", fit.likelihood, plain.target)
         score = Score(scorer, X, y, output, classes, fit.methods, get_tags(subject.model))
-        if classes is not None and not isinstance(fit, HasPosterior):
+        by_latents = classes is not None and not (refits or isinstance(fit, HasPosterior))
+        if by_latents and "predict" in score.asks_for(fit.latent(X)):
             implied = fit.likelihood.respond(fit.latent(X), "predict", classes)
             if np.mean(implied == fit.predict(X, "predict")) < _AGREEMENT:
                 raise ValueError(
@@ -54,6 +59,18 @@ class ScorerMetric(Metric):
 
     def __call__(self, latent: Tensor) -> Tensor:
         return to_tensor(self.score.of_latents(latent), CPU)[0]
+
+    def of_fit(self, fit: Fit) -> float | None:
+        if not isinstance(fit, CloneFit):
+            return None
+        return replace(self.score, X=self.score.X.values).of_model(fit.model)
+
+    def after(self, latent: Tensor, fall: Tensor) -> Tensor:
+        """Votes move in steps, so a tie stands until the fall is half of the smallest step."""
+        ahead = leads(self.likelihood, latent)
+        step = torch.where(ahead > 0, ahead, torch.inf).min()
+        stands = (ahead == 0) & (leads(self.likelihood, latent - fall) < step / 2)
+        return self(latent - fall * ~stands[:, None])
 
     def gradient(self, latent: Tensor) -> Tensor:
         if not self(latent).isfinite():

@@ -104,6 +104,11 @@ class Score:
             raise ValueError(f"scoring must give one number; got {value!r}.")
         return float(value)
 
+    def asks_for(self, latent: Tensor) -> set[str]:
+        """The methods that the scorer calls."""
+        self.of_model(face := _FromLatent(self, latent.cpu()))
+        return set(face.answers)
+
     def of_latents(self, latent: Tensor) -> Array:
         """``(..., m, C)`` latents as ``(..., 1)`` scores."""
         found = [

@@ -1,7 +1,7 @@
 """Leaving out each group in turn, as a whole."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -94,14 +94,21 @@ class GroupRemoval:
             result[rows] = refit.predict(X[rows], method)
         return result
 
-    def effects(self, X: Rows) -> Iterator[tuple[slice, Tensor]]:
-        """Runs of g groups, and the latent at ``X`` with each minus without it: ``(m, g, C)``."""
+    def effects(
+        self, X: Rows, watch: Callable[[int, Fit], object] = lambda group, refit: None
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of g groups, and the latent at ``X`` with each minus without it: ``(m, g, C)``.
+
+        ``watch`` is shown each real refit.
+        """
         latent, refits = self.whole.latent(X), self.refits()
         parts = list(chunks(len(self.groups), latent.numel()))
         for run in tqdm(parts, desc="Influence", unit="chunk", delay=5, leave=False):
             effects = self._unrefitted_effects(X, latent, run)
             for place in np.flatnonzero(self.refitted[run]):
-                effects[:, place] = latent - next(refits)[1].latent(X)
+                group, refit = next(refits)
+                watch(group, refit)
+                effects[:, place] = latent - refit.latent(X)
             if not run.start and self.fit.trainer.stochastic:
                 self._warn_if_noise(X, effects, np.flatnonzero(self.refitted[run])[:_RETRIED])
             yield run, effects

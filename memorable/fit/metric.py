@@ -55,6 +55,14 @@ class Metric:
         errors: Tensor = (likelihood.mean(latent) - target).square().mean(1)
         return self._shares(latent) @ errors
 
+    def of_fit(self, fit: Fit) -> float | None:
+        """The metric from the model itself, where its latents may not give that."""
+        return None
+
+    def after(self, latent: Tensor, fall: Tensor) -> Tensor:
+        """The metric once the latents have fallen by an estimate."""
+        return self(latent - fall)
+
     def _shares(self, latent: Tensor) -> Tensor:
         weight = latent.new_ones(len(latent)) if self.weight is None else self.weight
         return weight / weight.sum()
@@ -104,9 +112,16 @@ def row_effects(fit: HasEffects, X: Rows, metric: Metric) -> Array:
 def group_effects(removal: GroupRemoval, X: Rows, metric: Metric) -> Array:
     """The metric with each group minus without it ``(G,)``; it is computed anew for each."""
     latent, result = removal.whole.latent(X).cpu(), np.full(len(removal.groups), np.nan)
-    whole = float(metric(latent))
-    for run, effects in removal.effects(X):
+    whole, own, real = float(metric(latent)), metric.of_fit(removal.whole), {}
+
+    def watch(group: int, refit: Fit) -> None:
+        if own is not None and (score := metric.of_fit(refit)) is not None:
+            real[group] = own - score
+
+    for run, effects in removal.effects(X, watch):
         for group, fall in enumerate(effects.cpu().transpose(0, 1), run.start):
-            if not fall.isnan().any():
-                result[group] = whole - float(metric(latent - fall))
+            if group in real:
+                result[group] = real[group]
+            elif not fall.isnan().any():
+                result[group] = whole - float(metric.after(latent, fall))
     return result

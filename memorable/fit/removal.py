@@ -11,6 +11,7 @@ from memorable.exceptions import UnreliableScoresWarning, name_rows
 from memorable.fit.change import Change, require_defined, untrusted
 from memorable.fit.fit import Fit, HasEffects, require
 from memorable.fit.with_posterior import HasPosterior
+from memorable.likelihoods import Likelihood
 from memorable.memory import chunks
 from memorable.rows import Rows
 
@@ -55,7 +56,10 @@ def predict_without(fit: Fit, X: Rows, rows: Array, method: str, *, refine: bool
 
 
 def _by_sum(fit: HasEffects, X: Rows, rows: Array, method: str) -> Array:
-    """From the rows' effects; or by a refit, if they are many or no latent gives ``method``."""
+    """From the rows' effects; or by a refit, if they are many or no latent gives ``method``.
+
+    Tied votes take a refit too, since any smooth effect at all would break the tie.
+    """
     latent, classes, own = fit.latent(X), fit.data.classes, fit.predict(X, method)
     implied = fit.likelihood.respond(latent, method, classes)
     same = np.shape(own) == implied.shape and (
@@ -63,12 +67,21 @@ def _by_sum(fit: HasEffects, X: Rows, rows: Array, method: str) -> Array:
         if implied.dtype.kind == "f"
         else (own == implied).all()
     )
-    if not same or not adds_up(fit, fit.weight[rows].sum()):
+    jumps = method == "predict" and bool((leads(fit.likelihood, latent) == 0).any())
+    if jumps or not same or not adds_up(fit, fit.weight[rows].sum()):
         return refit_without(fit, rows).predict(X, method)
     fit.warn_if_doubtful()
     parts = chunks(len(latent), fit.data.target.size // 4)
     fall = torch.cat([fit.effects(X[part])[:, rows].sum(1) for part in parts])
     return fit.likelihood.respond(latent - fall, method, classes)
+
+
+def leads(likelihood: Likelihood, latent: Tensor) -> Tensor:
+    """How far each row's likeliest class is ahead of the next; infinite for a regressor."""
+    if not likelihood.classifies:
+        return latent.new_full(latent.shape[:1], torch.inf)
+    first, second = likelihood.logits(latent).topk(2).values.T
+    return torch.sub(first, second)
 
 
 def adds_up(fit: HasEffects, weight: Array | float) -> Array:

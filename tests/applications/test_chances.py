@@ -23,7 +23,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from xgboost import XGBClassifier
 
 from memorable import MemorableLogistic, find_label_issues
-from memorable.applications.copies import first_copies
+from memorable.copies import first_copies
 from tests.applications.cases import blobs, line
 
 

@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from memorable.applications.copies import first_of_each
 from memorable.applications.labels.judgement import Judgement
+from memorable.copies import first_of_each
 from memorable.devices import Array
 from memorable.ranking import top_rows
 

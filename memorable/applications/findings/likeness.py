@@ -9,8 +9,8 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from sklearn.utils.extmath import row_norms
 
-from memorable.applications.copies import first_of_each, row_hashes
 from memorable.applications.neighbours import nearest, without_itself
+from memorable.copies import first_of_each, row_hashes
 from memorable.devices import Array
 
 _NEIGHBOURS = 10

@@ -12,13 +12,13 @@ from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.preprocessing import OneHotEncoder, normalize
 
-from memorable.applications.copies import row_hashes
 from memorable.applications.findings.cells import (
     as_strings,
     columns_of,
     holds_numbers,
     holds_text,
 )
+from memorable.copies import row_hashes
 from memorable.devices import Array
 
 # Points of up to this many coordinates are searched faster as a dense array.

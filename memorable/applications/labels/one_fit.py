@@ -12,7 +12,6 @@ from dataclasses import replace
 import numpy as np
 from tqdm.auto import tqdm
 
-from memorable.applications.copies import first_copies, without_common_values
 from memorable.applications.labels.classes import judge_labels
 from memorable.applications.labels.judgement import Judgement
 from memorable.applications.labels.targets import (
@@ -22,6 +21,7 @@ from memorable.applications.labels.targets import (
     standard_errors,
 )
 from memorable.applications.labels.votes import judge_by_votes, nearest_others
+from memorable.copies import first_copies, without_common_values
 from memorable.devices import Array, to_numpy
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.fit import HasFeatures, HasPosterior

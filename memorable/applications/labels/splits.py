@@ -12,7 +12,7 @@ from sklearn.model_selection import (
     check_cv,
 )
 
-from memorable.applications.copies import first_copies, without_common_values
+from memorable.copies import first_copies, without_common_values
 from memorable.devices import Array
 from memorable.families.net.randomness import undisturbed
 from memorable.fit.groups import Groups

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import torch
+from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from memorable.estimators.foreign.halves import Halves, check_fidelity
 from memorable.estimators.foreign.losses import loss_of
 from memorable.estimators.foreign.readout import Readout, ask
 from memorable.estimators.pipelines import take_apart, transform
-from memorable.estimators.refit import Params, check_starts_afresh, refit
+from memorable.estimators.refit import Params, check_retrainable, check_starts_afresh, refit
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.fit import CRITERIA, HasEffects, HasPosterior, HasScores, Trainer
 from memorable.fit.baseline import baseline
@@ -90,6 +91,8 @@ class CloneTrainer(Trainer):
     #: The refits behind a fit's effects, and what decides their rows and seeds.
     n_subsets: int = 16
     seed: int = 0
+    #: If a step in front chooses features: all the steps, unfitted, and the rows before them.
+    front: tuple[list[Any], Any] | None = None
 
     stochastic = adopts = True
 
@@ -125,6 +128,7 @@ class CloneFit(HasScores, HasEffects):
     @cached_property
     def halves(self) -> Halves:
         """They are trained when an effect is first asked for."""
+        check_retrainable(self.trainer.template)
         baseline(self)  # which warns if refits are not this model's training
         return Halves.of(self, self.trainer.n_subsets, self.trainer.seed)
 
@@ -132,7 +136,21 @@ class CloneFit(HasScores, HasEffects):
     def fidelity(self) -> float:
         """The LDS of its effects on other refits."""
         trainer = self.trainer
-        return check_fidelity(self, self.halves, trainer.n_subsets, trainer.seed)
+        return check_fidelity(
+            self, self.halves, trainer.n_subsets, trainer.seed, self._with_steps()
+        )
+
+    def _with_steps(self) -> "CloneFit":
+        """The same fit, as one whose refits train the steps in front of it too."""
+        if self.trainer.front is None:
+            return self
+        (steps, X), own = self.trainer.front, self.trainer
+        template = Pipeline(
+            [*((f"step{at}", x) for at, x in enumerate(steps)), ("last", own.template)]
+        )
+        params = {f"last__{name}": value for name, value in (own.params or {}).items()}
+        trainer = replace(own, data=replace(own.data, X=Table(X)), template=template, params=params)
+        return replace(self, trainer=replace(trainer, readout=self.readout))
 
     def effects(self, X: Any, along: Tensor | None = None) -> Tensor:
         return to_tensor(

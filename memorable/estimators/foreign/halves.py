@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,6 +11,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from memorable.codec import stored
+from memorable.copies import first_copies, without_common_values
 from memorable.devices import CPU, Array, to_numpy, to_tensor
 from memorable.exceptions import UnreliableScoresWarning
 from memorable.fit import Fit
@@ -22,6 +24,8 @@ from memorable.surrogate import Surrogate
 _CHECKED_ROWS, _FEWEST_CHECKS = 100, 6
 # A fidelity is no better than chance if over this share of so many shuffled checks reach it.
 _CHANCE, _SHUFFLES = 0.05, 200
+# Refitting the steps of a Pipeline too may lower a fidelity by this much without a warning.
+_LOST_TO_STEPS = 0.3
 
 # They are large, and the refits give them again, so they are never saved.
 _SURROGATES: "WeakKeyDictionary[Halves, Surrogate]" = WeakKeyDictionary()
@@ -70,15 +74,19 @@ class Halves:
         return np.concatenate(parts)
 
 
-def check_fidelity(fit: Fit, halves: Halves, n_subsets: int, seed: int) -> float:
-    """The LDS of ``influence`` on fresh halves, at rows that none of those halves holds."""
+def check_fidelity(fit: Fit, halves: Halves, n_subsets: int, seed: int, truth: Fit) -> float:
+    """The LDS of ``influence`` on fresh halves, at rows that none of those halves holds.
+
+    ``truth`` is what is refitted on them: the fit itself, or its whole Pipeline if that can be.
+    """
     rng, present = np.random.default_rng([seed, 1]), np.flatnonzero(fit.weight)
     rows = np.sort(rng.choice(present, np.clip(len(present) // 10, 1, _CHECKED_ROWS), False))
     masks = rng.random((max(n_subsets // 2, _FEWEST_CHECKS), len(fit.weight))) < 0.5
-    masks[:, rows] = False
-    models = [each for (each,) in _refits(fit, [[each] for each in masks], rng, "Checking")]
+    first = without_common_values(first_copies(truth.data.X.values))
+    masks[:, np.isin(first, first[rows])] = False  # a query's own copy is too easy to find
     X, name = fit.rows[rows], "margin" if fit.likelihood.classifies else "latent"
     measure = QueryOutput(name, fit.likelihood, to_tensor(fit.data.target[rows], CPU))
+    models = [each for (each,) in _refits(fit, [[each] for each in masks], rng, "Checking")]
     retrained = np.array([to_numpy(measure(each.latent(X))).ravel() for each in models])
     kept = np.array([each.weight > 0 for each in models], dtype=float)
     parts = [
@@ -89,11 +97,24 @@ def check_fidelity(fit: Fit, halves: Halves, n_subsets: int, seed: int) -> float
         for at in chunks(len(rows), fit.data.target.size // 4)
     ]
     predicted = np.moveaxis(np.concatenate(parts), 1, 0).reshape(retrained.shape)
-    found = mean_rank_correlation(predicted, retrained)
+    found = frozen = mean_rank_correlation(predicted, retrained)
+    if truth is not fit:
+        with suppress(ValueError):  # as for a category that a half lacks
+            latents = [truth.refit(each.weight, seed).latent(truth.rows[rows]) for each in models]
+            retrained = np.array([to_numpy(measure(each)).ravel() for each in latents])
+            found = mean_rank_correlation(predicted, retrained)
     chance = [
         mean_rank_correlation(rng.permutation(predicted), retrained) for _ in range(_SHUFFLES)
     ]
-    if found <= np.quantile(chance, 1 - _CHANCE):
+    if found < frozen - _LOST_TO_STEPS:
+        warnings.warn(
+            f"These effects predict fresh refits of the whole Pipeline poorly (fidelity_ is "
+            f"{found:.2f}). They hold its steps fixed, and those depend much on the rows. "
+            "LocalDatamodel refits the steps too.",
+            UnreliableScoresWarning,
+            stacklevel=5,
+        )
+    elif found <= np.quantile(chance, 1 - _CHANCE):
         warnings.warn(
             f"These effects predict fresh refits of {fit.description} no better than chance "
             f"(fidelity_ is {found:.2f}). Its seed may matter more than its rows. Raise n_subsets "

@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
-from sklearn.utils import _safe_indexing, indexable
+from sklearn.base import BaseEstimator, clone
+from sklearn.feature_selection import SelectorMixin
+from sklearn.utils import _safe_indexing, get_tags, indexable
 
 from memorable.devices import Array
 from memorable.estimators.foreign import wrapped
 from memorable.estimators.foreign.adoption import Adoption, Kind
+from memorable.estimators.foreign.cloned import CloneFit
 from memorable.estimators.foreign.linear import LINEAR
 from memorable.estimators.foreign.readout import Readout
 from memorable.estimators.foreign.skorch_nets import SKORCH
@@ -91,6 +93,10 @@ def adopt(
         and (crossed := _cross_fitted(fitted, steps, X, y, plain)) is not None
     ):
         adoption, mismatch = attempt(crossed)
+    fit = adoption.model._fit
+    if isinstance(fit, CloneFit) and fit.retrains and kept is None and _choose_features(steps):
+        front = clone(steps, safe=False), own_copy(X)
+        adoption.model._fit = replace(fit, trainer=replace(fit.trainer, front=front))
     if mismatch is None:
         return adoption
     if crossed is None and not sure:
@@ -107,6 +113,19 @@ def adopt(
         "splitter with a random_state. LocalDatamodel measures any model by retraining."
     )
     return replace(adoption, caution=caution)
+
+
+def _choose_features(steps: list[Any]) -> bool:
+    """As target encoding, selection and PCA do, at any depth. A scaler hardly depends on a row."""
+    steps = [step for step in steps if isinstance(step, BaseEstimator)]
+    parts = [*steps, *(part for step in steps for part in step.get_params().values())]
+    return any(
+        isinstance(each, SelectorMixin)
+        or get_tags(each).target_tags.required
+        or type(each).__module__.startswith(("sklearn.decomposition", "sklearn.cluster"))
+        for each in parts
+        if isinstance(each, BaseEstimator)
+    )
 
 
 def _cross_fitted(fitted: Any, steps: list[Any], X: Any, y: Any, plain: Any) -> Any:
