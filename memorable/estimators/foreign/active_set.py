@@ -63,11 +63,16 @@ class _Output:
         self._constant = float(model.intercept_scaling if liblinear else 1) * (
             intercept != 0 if liblinear else model.fit_intercept
         )
-        self._rows, beta = (
-            self._design(X),
-            np.r_[coef[self._columns], intercept / (self._constant or 1)],
-        )
-        latent, held = self._rows @ beta, weight * inside
+        held, self._centre = weight * inside, np.zeros(len(self._columns))
+        self._rows = self._design(X)
+        if model.fit_intercept and not liblinear:
+            # A column far from 0 is all but the constant one, and a free intercept can take its
+            # mean. Such a column has few zeros, so the sparse ones are left as they are.
+            full = (self._rows != 0).sum(0) > len(held) / 2
+            self._centre = (full * (self._rows.T @ held) / held.sum())[:-1]
+            self._rows, intercept = self._design(X), intercept + coef[self._columns] @ self._centre
+        beta = np.r_[coef[self._columns], intercept / (self._constant or 1)]
+        latent = self._rows @ beta
         averaged = not hasattr(model, "C")  # so each row brings its share of the penalty
         if averaged:
             residual, curvature, strength = (
@@ -115,7 +120,9 @@ class _Output:
 
     def _design(self, X: Any) -> Any:
         X = sparse.csr_array(X) if sparse.issparse(X) else np.asarray(X, dtype=float)
-        parts = sparse.csr_array(X[:, self._columns]), np.full((X.shape[0], 1), self._constant)
+        ones = np.ones((X.shape[0], 1))
+        centre = sparse.csr_array(ones) @ sparse.csr_array(self._centre[None])
+        parts = sparse.csr_array(X[:, self._columns]) - centre, self._constant * ones
         return sparse.csr_array(sparse.hstack(parts), dtype=float)
 
 
