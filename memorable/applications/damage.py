@@ -98,7 +98,8 @@ def memory_damage(
     verbose : bool, default=True
         Show a progress bar once retraining has taken two seconds.
     random_state : int, RandomState or None, default=None
-        Decides the random orders and the seeds of retraining.
+        Decides the random orders and the seeds of retraining. The default gives the same result
+        each time.
 
     Returns
     -------
@@ -142,7 +143,8 @@ def memory_damage(
         raise ValueError("X_test and y_test are needed, to score each retrained model on.")
     check_consistent_length(X_test, y_test)
     scoring = scoring or ("accuracy" if is_classifier(template) else "r2")
-    scorer, generator = check_scoring(template, scoring), check_random_state(random_state)
+    scorer = check_scoring(template, scoring)
+    generator = check_random_state(0 if random_state is None else random_state)
     if not freeze and (X is None or y is None or parts.fitted):
         # A fitted model does not say which sample weights it was given, so a clone could differ.
         raise ValueError("freeze=False needs an unfitted estimator, X and y.")

@@ -134,7 +134,7 @@ def find_flip_set(
         A network must flip under this many seeds, that of its own fit among them. Convex models
         ignore it.
     random_state : int, RandomState or None, default=None
-        Draws the other seeds.
+        Draws the other seeds. The default gives the same result each time.
 
     Returns
     -------
@@ -170,7 +170,8 @@ def find_flip_set(
         raise ValueError("significance needs a coefficient, in place of query.")
     if significance is None and standard_error != "model":
         raise ValueError("standard_error needs significance, a level such as 0.05.")
-    generator, subject = check_random_state(random_state), unwrap(parts, X, y)
+    generator = check_random_state(0 if random_state is None else random_state)
+    subject = unwrap(parts, X, y)
     given = require(subject.fit, HasEffects)
     fit, goal = (
         require(baseline(given), HasEffects),

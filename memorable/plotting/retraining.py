@@ -87,7 +87,7 @@ class RetrainingDisplay(Display):
             The rows of a model to refit without: half of them those with the largest predicted
             change, and half at random.
         random_state : int, RandomState or None, default=None
-            Draws those rows.
+            Draws those rows. The default gives the same result each time.
         ax : matplotlib Axes, default=None
             Where to draw; by default, in a new figure.
 
@@ -104,7 +104,8 @@ class RetrainingDisplay(Display):
         if query is not None:
             raise ValueError("query is for a datamodel; a model is checked on its own rows.")
         check_number("n_rows", n_rows, at_least=2, integer=True)
-        generator, subject = check_random_state(random_state), unwrap(estimator, X, y)
+        generator = check_random_state(0 if random_state is None else random_state)
+        subject = unwrap(estimator, X, y)
         output = resolve_output("auto", is_classifier(subject.model))
         changes = _left_out(subject, output, n_rows, generator)
         return cls(*changes, name=f"effect of a row on its own {output}").plot(ax)
