@@ -69,7 +69,8 @@ class LocalDatamodel(MetaEstimatorMixin, VersionedEstimator):  # type: ignore[mi
         gain under 1%. Convex models take their guide from one fit, and ignore this.
     self_influence : bool, default=True
         Also record each candidate's own output, for ``self_influence_``. With few queries and
-        very many candidates, ``False`` saves time.
+        very many candidates, ``False`` saves time. ``True`` needs an encoder to accept the
+        categories that a subset lacks, as with ``handle_unknown="ignore"``.
     freeze : bool, default=True
         For this package's estimators, hold all that was tuned on the full data fixed, including
         the transformers of a Pipeline that ends in one. With ``False``, and for any other

@@ -23,6 +23,12 @@ Summary = Callable[[Array], Array]
 #: The summaries of draws that were trained already, by their numbers.
 Known = dict[int, Array]
 
+_RARE_CATEGORY = (
+    ' A subset may lack a rare category, so give the encoder handle_unknown="ignore" (for an '
+    'OrdinalEncoder, "use_encoded_value"). Or pass an X_query without rare categories, and '
+    "self_influence=False, since otherwise every candidate is predicted too."
+)
+
 
 @dataclass
 class Runner:
@@ -122,9 +128,10 @@ class Runner:
     def failures(self) -> str:
         """How many draws failed, and why."""
         cause = self.cause or "it diverged, or gave non-finite outputs"
+        advice = _RARE_CATEGORY if "unknown categor" in cause else ""
         return (
             f"Training failed on {self.n_failed} of {self.n_done} subsets or pairs of subsets "
-            f"({cause.rstrip('.')})."
+            f"({cause.rstrip('.')}).{advice}"
         )
 
 

@@ -70,7 +70,7 @@ def estimate_from_effects(
     for part in chunks(n_asked, 8 * len(live)):
         estimate.weights[part] += scale * mean[part]
         errors = estimate.errors[part]
-        squares = effects.squares[part] if len(effects.squares) else mean[part] ** 2
+        squares = effects.squares[part] if len(effects.squares) else mean[part].astype(float) ** 2
         errors[:] = _spread_errors(errors, squares, least[part], unknown, live)
     estimate.weights[entries] += own_scale * own[entries[0]]
     doubt = 0 if record.n_equations > 0 else _OWN_ERROR * own[entries[0]]

@@ -33,7 +33,7 @@ class Guess:
         """Prior variances that follow the size of each candidate's effect on other rows."""
         total = np.zeros(self.weights.shape[1])
         for part in chunks(*self.weights.shape):
-            squares, own = self.weights[part] ** 2, columns.own[part]
+            squares, own = np.square(self.weights[part], dtype=np.float64), columns.own[part]
             squares[np.flatnonzero(own >= 0), own[own >= 0]] = 0
             sizes = squares.sum(1)
             total += (1 / sizes[sizes > 0]) @ squares[sizes > 0]
