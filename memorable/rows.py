@@ -35,6 +35,22 @@ def count_rows(X: Any) -> int:
     return len(X if hasattr(X, "__len__") else np.asarray(X))
 
 
+def plain_column(values: Any) -> Any:
+    """A pandas array or Index that Arrow holds, in NumPy; scikit-learn cannot take its rows.
+
+    ``df["label"].values`` is one, if the labels are strings. Anything else is left as it is.
+    """
+    storage = str(getattr(getattr(values, "dtype", None), "storage", ""))
+    return np.asarray(values) if "pyarrow" in storage and row_index(values) is None else values
+
+
+def is_ragged(rows: Any) -> bool:
+    """Whether these are lists of unequal length, such as the tokens of some texts."""
+    if not isinstance(rows, list | tuple):
+        return False
+    return len({len(row) for row in rows if isinstance(row, list | tuple) or np.ndim(row)}) > 1
+
+
 def join_rows(parts: Sequence[Matrix]) -> Matrix:
     """A copy of these rows, one part after another; sparse if any part is."""
     for part in parts:

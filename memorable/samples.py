@@ -15,6 +15,7 @@ from xxhash import xxh32_intdigest
 
 from memorable.codec import stored
 from memorable.devices import Array, to_numpy, to_tensor
+from memorable.rows import plain_column
 
 #: What a module takes: one tensor, or tensors by keyword. Rows are along the first axis.
 Batch: TypeAlias = Tensor | dict[str, Tensor]
@@ -210,7 +211,7 @@ def is_dataset(X: Any) -> bool:
 
 def as_rows(X: Any) -> Any:
     """Any rows, in a form that can be counted and indexed as a table can."""
-    return Samples.of(X) if is_dataset(X) and not isinstance(X, Samples) else X
+    return Samples.of(X) if is_dataset(X) and not isinstance(X, Samples) else plain_column(X)
 
 
 def as_arrays(X: Any) -> Any:
@@ -226,7 +227,7 @@ def as_arrays(X: Any) -> Any:
 def with_targets(X: Any, y: Any) -> tuple[Any, Any]:
     """``as_rows``, and the labels that the rows carry unless ``y`` is given."""
     X = as_rows(X)
-    return X, X.targets() if y is None and isinstance(X, Samples) else y
+    return X, X.targets() if y is None and isinstance(X, Samples) else plain_column(y)
 
 
 def mapped(function: Callable[[Tensor], Tensor], batch: Batch) -> Batch:

@@ -11,7 +11,7 @@ from memorable.datamodel.storage.fingerprint import fingerprint
 from memorable.datamodel.subsets import Units, Use, uniforms
 from memorable.devices import Array
 from memorable.fit.groups import Groups
-from memorable.rows import count_rows, in_row_order, like_training, row_index
+from memorable.rows import count_rows, in_row_order, is_ragged, like_training, row_index
 from memorable.samples import Samples, as_rows, with_targets
 from memorable.validation import check_no_missing_targets, check_sample_weight, encode_labels
 
@@ -155,7 +155,8 @@ def _check_query_shape(X: Any, X_query: Any, y_query: Any) -> None:
     if np.isscalar(X_query) or not count_rows(X_query):
         raise ValueError("X_query must hold at least one row.")
     shape, expected = (np.shape(rows[:1] if type(rows) is list else rows) for rows in (X_query, X))
-    if shape[1:] != expected[1:] and not (isinstance(X, Samples) or isinstance(X_query, Samples)):
+    alike = shape[1:] == expected[1:] or (len(shape) == len(expected) and is_ragged(X))
+    if not (alike or isinstance(X, Samples) or isinstance(X_query, Samples)):
         raise ValueError(
             f"Each row of X_query has shape {shape[1:]}, but those of X have {expected[1:]}. Give "
             "a single query as a table of one row. As the last step of a Pipeline, name X_query "

@@ -90,7 +90,6 @@ class Settings:
 
 def check_settings(datamodel: Any, parts: Parts) -> Settings:
     """Check every parameter."""
-    _check_estimator(datamodel.estimator)
     check_number("n_subsets", datamodel.n_subsets, at_least=2, integer=True)
     check_number("n_repeats", datamodel.n_repeats, at_least=1, integer=True)
     counts = {}
@@ -105,6 +104,8 @@ def check_settings(datamodel: Any, parts: Parts) -> Settings:
         raise ValueError("n_jobs must not be 0; use None, a count, or -1 for every core.")
     for name in ("self_influence", "freeze", "warm_start"):
         check_flag(name, getattr(datamodel, name))
+    frozen = bool(datamodel.freeze) and parts.can_freeze
+    _check_estimator(datamodel.estimator, frozen)
     check_option("engine", datamodel.engine, ("auto", "stacked", "joblib"))
     if not isinstance(datamodel.paired, np.bool_):
         check_option("paired", datamodel.paired, ("auto", True, False))
@@ -113,7 +114,6 @@ def check_settings(datamodel: Any, parts: Parts) -> Settings:
     if not isinstance(datamodel.checkpoint, str | os.PathLike | None):
         raise ValueError(f"checkpoint must be a folder or None; got {datamodel.checkpoint!r}.")
 
-    frozen = bool(datamodel.freeze) and parts.can_freeze
     method = "guided" if method == "auto" else method
     usual = half and frozen and method == "guided"
     paired = usual if datamodel.paired == "auto" else bool(datamodel.paired)
@@ -145,8 +145,8 @@ def _check_scoring(datamodel: Any) -> Any:
     return check_scoring(datamodel.estimator, datamodel.scoring)
 
 
-def _check_estimator(model: Any) -> None:
-    check_retrainable(model)
+def _check_estimator(model: Any, frozen: bool) -> None:
+    check_retrainable(model, steps_fixed=frozen)
     if get_tags(model).input_tags.pairwise:
         raise ValueError("estimator takes a precomputed kernel, whose rows cannot be removed.")
 

@@ -7,7 +7,7 @@ state as they were.
 import copy
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
@@ -17,6 +17,7 @@ from sklearn import config_context, get_config
 from sklearn.base import clone, is_classifier
 from sklearn.dummy import DummyClassifier
 from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import PredefinedSplit
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, get_tags
 from sklearn.utils.metadata_routing import get_routing_for_object
@@ -30,7 +31,7 @@ from memorable.estimators.pipelines import is_search, last_step, params_of_last_
 from memorable.families.net.callbacks import kept_apart
 from memorable.families.net.randomness import WEIGHTS, PrivateRandom, undisturbed
 from memorable.families.trees import remembered
-from memorable.rows import count_rows, own_copy
+from memorable.rows import count_rows, own_copy, plain_column
 from memorable.samples import Samples, as_arrays
 
 #: The arguments of ``fit`` other than the rows, their targets and their weights.
@@ -79,6 +80,8 @@ def refit(
     A ``seed`` sets each seed in the estimator, or with ``keep_seeds`` each unset ``random_state``.
     If the rows lack a class, the result still answers for every class of ``y``.
     """
+    if rows is not None:
+        _check_takes_any_rows(estimator)
     model, n_rows, classes = clone(estimator), 0 if rows is None else count_rows(X), None
     if seed is not None:
         model.set_params(**_seeds(model.get_params(), int(seed), keep=keep_seeds))
@@ -87,7 +90,8 @@ def refit(
     if rows is not None:
         classes = _classes_if_some_are_lost(model, y, rows)
         X = _safe_indexing(X, rows, axis=1) if get_tags(model).input_tags.pairwise else X
-        X, y, weight = (None if x is None else _safe_indexing(x, rows) for x in (X, y, weight))
+        given = map(plain_column, (X, y, weight))
+        X, y, weight = (None if x is None else _safe_indexing(x, rows) for x in given)
     elif not ours:
         X, y, weight = map(own_copy, (X, y, weight))
     if isinstance(X, Samples) and hasattr(model, "initialize"):  # skorch
@@ -106,7 +110,9 @@ def refit(
 
 
 def _seeds(params: dict[str, Any], seed: int, *, keep: bool) -> dict[str, int]:
-    last = {name: name.rpartition("__")[2] for name in sorted(params)}
+    # scikit-learn warns if a parameter that it is retiring is set.
+    retired = {name for name, x in params.items() if isinstance(x, str) and x == "deprecated"}
+    last = {name: name.rpartition("__")[2] for name in sorted(params.keys() - retired)}
     names = [x for x in last if last[x] == "random_state" and not (keep and params[x] is not None)]
     aliases = [x for x in last if _SEED.search(last[x]) and isinstance(params[x], int | np.integer)]
     if keep:  # an alias is a seed that is set, and a second one beside it would compete with it
@@ -124,7 +130,7 @@ def cut(value: Any, rows: Array | None, n_rows: int) -> Any:
         and getattr(value, "shape", None) != ()
         and count_rows(value) == n_rows
     ):
-        return _safe_indexing(value, rows)
+        return _safe_indexing(plain_column(value), rows)
     return copy.deepcopy(value)
 
 
@@ -206,8 +212,30 @@ def _weight_argument(model: Any) -> str:
     return _weight_argument(wrapped)
 
 
-def check_retrainable(estimator: Any) -> None:
-    """Refuse a model that ignores ``fit``, and warn of a part that does."""
+def _check_takes_any_rows(estimator: Any) -> None:
+    """Refuse a ``cv`` that ties the estimator to the rows of its first fit."""
+    params = estimator.get_params()
+    for name in (name for name in params if name.rpartition("__")[2] == "cv"):
+        cv, owner = params[name], params.get(name.rpartition("__")[0], estimator)
+        if isinstance(cv, Iterable | PredefinedSplit) and not isinstance(cv, str):
+            raise ValueError(
+                f"{type(owner).__name__} cannot be retrained on some of the rows, since its cv "
+                "holds fixed splits, which name rows by their position. Give it a number of "
+                "folds, or a splitter such as KFold."
+            )
+        if cv == "prefit":
+            named = getattr(owner, "estimators", [("", getattr(owner, "estimator", None))])
+            if not all(isinstance(each, FrozenEstimator | str) for _, each in named):
+                raise ValueError(
+                    f"{type(owner).__name__} cannot be retrained, since with cv='prefit' it does "
+                    "not fit the models inside it. Give it a number of folds, or wrap them in "
+                    "FrozenEstimator to hold them fixed."
+                )
+
+
+def check_retrainable(estimator: Any, *, steps_fixed: bool = False) -> None:
+    """Refuse a model that ignores ``fit`` or needs all its rows; warn of a part that ignores it."""
+    _check_takes_any_rows(last_step(estimator) if steps_fixed else estimator)
     if isinstance(_final(estimator), FrozenEstimator):
         raise ValueError(
             "A FrozenEstimator cannot be retrained, so no row would have any effect. Pass the "

@@ -34,7 +34,7 @@ from memorable.fit import Fit, HasPosterior
 from memorable.fit.diagnostics import as_table
 from memorable.fit.fit import refusal
 from memorable.fit.groups import Groups
-from memorable.rows import Rows, count_rows, row_index
+from memorable.rows import Rows, count_rows, is_ragged, plain_column, row_index
 from memorable.samples import Samples, as_rows, is_dataset, with_targets
 
 # Predictions for the same rows may differ by this share of their spread.
@@ -104,12 +104,14 @@ class Subject:
     def one_query(self, query: Any) -> Any:
         """A single query, given with or without its row axis, as the model takes it."""
         if count_rows(rows := self.queries(query)) != 1:
-            raise ValueError(f"query must be one row; got shape {np.shape(query)}.")
+            shape = (len(query),) if is_ragged(query) else np.shape(query)
+            raise ValueError(f"query must be one row; got shape {shape}.")
         return rows
 
     def queries(self, query: Any) -> Any:
         """Some queries, or a single one without its row axis, as the model takes them."""
         first = self.steps[0] if self.steps else self.model
+        query = plain_column(query)
         if is_dataset(query):
             query = as_rows(query)
         elif isinstance(query, str):
@@ -119,7 +121,7 @@ class Subject:
             query = query.to_frame().T.infer_objects().astype(unknown)
         elif sparse.issparse(query):
             query = query.reshape(1, -1) if query.ndim == 1 else query
-        elif not hasattr(query, "columns"):
+        elif not (hasattr(query, "columns") or is_ragged(query)):
             shape = np.shape(query)
             if not shape:
                 raise ValueError(f"query must be a row of features; got {query!r}.")
