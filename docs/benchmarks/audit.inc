@@ -56,15 +56,18 @@ Does the advice hold?
 The ``recommendation`` case audits up to 3,000 rows, follows the advice, and scores on other rows with true
 labels. It has 14 pairs of a data set (Adult, wine, digits, California housing) and a model (linear, neighbours,
 boosting, forest). With the labels as they are, no cleaning was recommended for any of them. With a fifth made wrong,
-three were, and none lowered the fresh score:
+six were. Each drops the most suspect rows, and each raised the fresh score:
 
-=============================== ================ =============== ==========
-Data and model                  Cleaning         Stated gain     Fresh gain
-=============================== ================ =============== ==========
-Digits, boosting                relabel suspects 0.019 ± 0.007   0.012
-Digits, forest                  relabel suspects 0.026 ± 0.007   0.000
-California housing, boosting    drop suspects    0.058 ± 0.013   0.775
-=============================== ================ =============== ==========
+=============================== =============== ==========
+Data and model                  Stated gain     Fresh gain
+=============================== =============== ==========
+Adult, logistic                 0.014 ± 0.005   0.004
+Adult, neighbours               0.026 ± 0.008   0.045
+Digits, logistic                0.020 ± 0.007   0.020
+Digits, neighbours              0.012 ± 0.004   0.007
+Digits, boosting                0.029 ± 0.009   0.023
+California housing, boosting    0.058 ± 0.013   0.775
+=============================== =============== ==========
 
 The advice is cautious: on so few rows, with wrong labels among those that score, most gains cannot be shown.
 
