@@ -42,5 +42,5 @@ by a factor of two or so, and by more if it was trained until its loss vanished.
        answer, and none from the prompt alone.
    * - ``flipped``
      - all-MiniLM-L6-v2 with every weight fine-tuned, on 400 banking77 texts with 10% flipped; seeds 0 and 3
-     - 15 s, or 3 epochs of training, and under 3 GB. The average precision of ``find_label_issues`` is 0.75 and 0.68,
-       against 0.73 and 0.57 for the training loss. That of ``self_influence_`` is 0.62 and 0.71.
+     - 15 s, or 3 epochs of training, and under 3 GB. The average precision of ``find_label_issues`` is 0.79 and 0.76,
+       against 0.73 and 0.57 for the training loss. That of ``self_influence_`` is 0.62 and 0.72.

@@ -10,9 +10,9 @@ from memorable.applications.findings.scoring import HeldOut
 from memorable.applications.labels.training import Training
 from memorable.applications.metric_influence import metric_influence
 from memorable.devices import Array
-from memorable.estimators.from_fitted import from_fitted
+from memorable.estimators.pipelines import ending_in
 from memorable.estimators.refit import cut
-from memorable.estimators.unwrap import Parts
+from memorable.estimators.unwrap import Parts, unwrap
 
 # These scores have a smooth counterpart, whose effects are less noisy. A scorer of the user's own,
 # which is named "score", cannot be traced.
@@ -45,8 +45,8 @@ def _effects(
     params = {name: cut(value, rows, n_rows) for name, value in training.params.items()}
     weight = cut(training.weight, rows, n_rows)
     model = Training(training.template, X, y, weight, params, training.seed).fit(np.arange(len(y)))
-    if not Parts.of(model).ours:
-        model = from_fitted(model, X, y, weight, params=params, random_state=training.seed)
+    if not (parts := Parts.of(model, weight, params)).ours:
+        model = ending_in(model, unwrap(parts, X, y, sure=True).model)
     asked = np.arange(len(y_test))
     asked = asked[np.isin(y_test, y)] if is_classifier(model) else asked
     table = metric_influence(
