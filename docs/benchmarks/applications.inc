@@ -172,7 +172,7 @@ The ``mnist_test_errors`` case ranks MNIST's 10,000 test images under one MLP. T
 Northcutt, Athalye and Mueller confirmed are all in the top 754, and ten are in the top 100.
 
 The ``text_speed`` case has banking77 under TF-IDF and a logistic model, with 2, 5 and 77 classes.
-``find_label_issues`` takes 1.2 to 1.4 times as long as five folds of ``cross_val_predict``. Its average
+``find_label_issues`` takes 1.0 to 1.4 times as long as five folds of ``cross_val_predict``. Its average
 precision is within 0.01 of that of the folds' own probabilities.
 
 Harmful rows, groups and new rows
@@ -220,7 +220,8 @@ to the process, and no other job adds over 0.1 GB.
 ================================================= =========== ============
 Job                                               10,000 rows 100,000 rows
 ================================================= =========== ============
-``fit``                                           0.10        0.85
+``fit``                                           0.07        0.70
+``find_label_issues``                             0.23        1.6
 ``explain_prediction``                            0.02        0.10
 ``MemorableSampler``, a weighted draw             0.15        0.67
 ``MemorableSampler``, 6% by coverage              0.81        10.1

@@ -9,7 +9,7 @@ Beside Datalab
 ~~~~~~~~~~~~~~
 
 The ``against_datalab`` case plants faults in public data, under a logistic model. A tenth of the labels are
-flipped. 2% of the rows are repeated and 2% of the test rows leak, half of each with small changes. 0.5% of the rows are outliers. Exact
+flipped, but CIFAR-10N keeps its ``aggre_label``. 2% of the rows are repeated and 2% of the test rows leak, half of each with small changes. 0.5% of the rows are outliers. Exact
 copies that the data already had count as true, but its own near duplicates and outliers count as mistakes.
 
 cleanlab's Datalab gets five folds of the same model, the model's features, and its default checks. It has no check
@@ -27,28 +27,34 @@ with other planted rows.
      - Leaks
      - Seconds
    * - Wine quality, 5,327 rows
-     - 0.45 / 0.27; 0.19 / 0.76
+     - 0.65 / 0.04; 0.19 / 0.76
      - 0.94 / 1.00; 0.90 / 1.00
      - 0.25 / 1.00; 0.21 / 0.65
      - 0.91 / 1.00; 0.89 / 1.00
-     - 4.7; 2.2
+     - 2.8; 0.8
    * - Adult, 26,699 rows
      - 0.75 / 0.53; 0.50 / 0.70
      - 0.81 / 0.99; 0.19 / 1.00
      - 0.92 / 0.96; 0.00 / 0.00
      - 0.70 / 1.00; 0.12 / 1.00
-     - 19; 29
+     - 11; 17
    * - banking77, 10,253 rows
-     - 0.81 / 0.94; 0.67 / 0.79
+     - 0.83 / 0.93; 0.67 / 0.79
      - 0.51 / 0.59; 0.39 / 0.59
      - 0.97 / 0.60; 1.00 / 0.24
      - 0.29 / 0.65; 0.21 / 0.65
-     - 53; 21
+     - 51; 20
+   * - CIFAR-10N features, 20,500 rows
+     - 0.90 / 0.42; 0.60 / 0.57
+     - 0.99 / 1.00; 0.99 / 1.00
+     - 0.94 / 1.00; 1.00 / 1.00
+     - 1.00 / 1.00; 1.00 / 1.00
+     - 47; 23
 
-"Probably wrong" is a shorter list than Datalab's, so it is more precise and often finds fewer. Taking as many rows
-as Datalab flags, our precision / recall is 0.18 / 0.74 on wine, 0.52 / 0.73 on Adult and 0.80 / 0.94 on banking77.
-Most of our time goes to the refits for the cleanings and to the rows' effects, which Datalab does not have.
-The machine had other work during these timings.
+"Probably wrong" is a shorter list than Datalab's, so it is more precise and often finds fewer. On wine the model is
+right about half the time, and almost no label reaches a chance of a half. Taking as many rows as Datalab flags, our
+precision / recall is 0.18 / 0.74 on wine, 0.52 / 0.73 on Adult, 0.80 / 0.94 on banking77 and 0.70 / 0.66 on CIFAR-10N.
+About two thirds of our time goes to the refits for the cleanings and to the rows' effects, which Datalab does not have.
 
 Does the advice hold?
 ~~~~~~~~~~~~~~~~~~~~~
@@ -75,4 +81,4 @@ Ten times the rows
 ~~~~~~~~~~~~~~~~~~
 
 The ``scale`` case audits rows like Adult's under a logistic Pipeline. 10,000 rows take 4.4 s, and 100,000 take
-61 s, with a peak of 0.93 GB for the whole process.
+49 s, with a peak of 1.0 GB for the whole process.
