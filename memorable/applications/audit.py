@@ -37,6 +37,9 @@ from memorable.validation import check_no_missing_targets, check_targets
 
 # Fewer test rows than this say less of a cleaning than the training rows' own folds do.
 _FEWEST_TEST_ROWS = 100
+# A model that guesses suspects over this share of the labels. One that only never predicts a rare
+# class does not.
+_MANY_SUSPECTS = 0.1
 
 
 def audit(
@@ -209,13 +212,13 @@ def _errors(y: Array, judgement: Judgement, *, classifies: bool) -> Array:
 def _only_guesses(y: Array, judgement: Judgement) -> bool:
     """Whether the held-out predictions meet the labels no more often than in any other order."""
     judged = ~np.isnan(judgement.scores)
-    (classes, given), predicted = (
-        np.unique(y[judged], return_inverse=True),
-        judgement.predicted[judged],
-    )
-    chance = np.bincount(given) @ [np.mean(predicted == each) for each in classes]
-    right, n_rows = (predicted == y[judged]).sum(), max(judged.sum(), 1)
-    return bool(right <= chance + 2 * np.sqrt(chance * (1 - chance / n_rows)))
+    given, predicted = y[judged], judgement.predicted[judged]
+    if not (judgement.scores > judgement.threshold).sum() > _MANY_SUSPECTS * len(given):
+        return False
+    one, other = np.array([[np.mean(x == k) for k in np.unique(given)] for x in (given, predicted)])
+    chance = one @ other
+    variance = (chance + chance**2 - (one * other) @ (one + other)) / len(given)  # as for kappa
+    return bool(np.mean(given == predicted) <= chance + 2 * np.sqrt(max(variance, 0)))
 
 
 def _effects_or_reason(

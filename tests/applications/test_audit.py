@@ -15,8 +15,13 @@ from sklearn.compose import TransformedTargetRegressor
 from sklearn.datasets import load_digits
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, QuantileRegressor, Ridge
-from sklearn.metrics import get_scorer, mean_poisson_deviance
-from sklearn.model_selection import LeaveOneGroupOut, TimeSeriesSplit, train_test_split
+from sklearn.metrics import get_scorer, mean_poisson_deviance, roc_auc_score
+from sklearn.model_selection import (
+    FixedThresholdClassifier,
+    LeaveOneGroupOut,
+    TimeSeriesSplit,
+    train_test_split,
+)
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
@@ -152,7 +157,7 @@ def test_effects_follow_refits_without_each_row(with_test):
     np.testing.assert_allclose(effects[:20], expected, rtol=0.1, atol=2e-4)
 
 
-@pytest.mark.parametrize("scoring", ["neg_log_loss", "roc_auc", "balanced_accuracy"])
+@pytest.mark.parametrize("scoring", ["neg_log_loss", "roc_auc"])
 def test_effects_are_on_the_score_that_was_asked_for(scoring):
     rng = np.random.default_rng(0)
     y = (rng.random(20_150) < 0.25).astype(int)
@@ -165,6 +170,36 @@ def test_effects_are_on_the_score_that_was_asked_for(scoring):
 
     lost = np.array([score(np.arange(150) != row) for row in range(60)]) - score(slice(None))
     assert np.linalg.norm(report.rows.effect[:60] - lost) < 0.5 * np.linalg.norm(lost)
+
+
+@pytest.mark.filterwarnings("ignore:These effects predict fresh refits of DecisionTree")
+@pytest.mark.parametrize(
+    "model",
+    [
+        DecisionTreeClassifier(class_weight="balanced", random_state=0),
+        FixedThresholdClassifier(LogisticRegression(), threshold=0.4),
+    ],
+)
+def test_a_score_that_moves_in_steps_still_finds_the_harmful_rows(model):
+    X, y, wrong = cloud(400, width=2, flips=0.15)
+    report = audit(model, X, y)
+    assert report.scoring == "balanced_accuracy"
+    assert roc_auc_score(wrong, report.rows.effect) > 0.8
+
+
+def test_balanced_effects_count_each_class_equally():
+    X, y, _ = cloud(3200, width=2, flips=0.1)
+    rows = np.flatnonzero((y == 0) | (np.arange(3200) % 4 == 0))
+    (X, X_test), (y, y_test) = np.split(X[rows], [150]), np.split(y[rows], [150])
+    test = {"X_test": X_test, "y_test": y_test, "scoring": "balanced_accuracy"}
+    effects = audit(LogisticRegression(), X, y, **test).rows.effect[:40]
+
+    def error(rows):
+        chances = LogisticRegression(tol=1e-9).fit(X[rows], y[rows]).predict_proba(X_test)
+        return np.mean([chances[y_test == label, 1 - label].mean() for label in (0, 1)])
+
+    added = error(slice(None)) - np.array([error(np.arange(150) != row) for row in range(40)])
+    assert np.linalg.norm(effects - added) < 0.2 * np.linalg.norm(added)
 
 
 def test_a_poisson_models_effects_are_on_its_own_loss():

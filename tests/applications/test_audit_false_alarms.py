@@ -7,10 +7,11 @@ from imblearn.over_sampling import SMOTE
 from imblearn.pipeline import make_pipeline as make_imbalanced
 from scipy import sparse
 from sklearn.compose import make_column_transformer
-from sklearn.datasets import make_classification
+from sklearn.datasets import make_blobs, make_classification
 from sklearn.linear_model import LogisticRegression, Ridge, SGDClassifier
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, GroupKFold
 from sklearn.pipeline import make_pipeline
+from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils.class_weight import compute_sample_weight
 
 from memorable import audit
@@ -51,6 +52,28 @@ def test_a_day_that_alone_tells_the_rows_apart_is_not_an_id():
     rng = np.random.default_rng(0)
     X = pd.DataFrame({"day": np.arange(500), "offer": rng.integers(0, 2, 500)})
     assert repeats_and_leaks(Ridge(), X, 2.0 * X.day + rng.normal(size=500), 350) == 0
+
+
+def test_an_id_hides_no_copies_however_many():
+    X = pd.DataFrame(line(200)[0]).add_prefix("x")
+    X = pd.concat([X, X[:100]], ignore_index=True).assign(id=np.arange(300))
+    assert repeats_and_leaks(Ridge(), X, X.x0, 200) == 100
+
+
+@pytest.mark.filterwarnings("ignore:The least populated", "ignore:y_pred contains classes")
+@pytest.mark.filterwarnings("ignore:No row in the other folds", "ignore:These effects predict")
+def test_one_tiny_class_does_not_block_a_sure_gain():
+    X, y = make_blobs(400, 4, centers=3, cluster_std=2, random_state=0)
+    y[:100], y[-2:] = np.random.default_rng(0).integers(0, 3, 100), 3
+    tree = DecisionTreeClassifier(class_weight="balanced", random_state=0)
+    assert audit(tree, X, y).curve.recommended.any()
+
+
+@pytest.mark.parametrize("class_weight", [None, "balanced"])
+def test_a_model_of_a_rare_class_is_not_said_to_guess(class_weight):
+    X, y = np.random.default_rng(0).normal(size=(1000, 3)), np.arange(1000) < 15
+    X[y, 0] += 2.2 if class_weight else 1
+    assert "guessing" not in repr(audit(LogisticRegression(class_weight=class_weight), X, y))
 
 
 def test_rows_that_share_a_rare_category_are_not_duplicates():

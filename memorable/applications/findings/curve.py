@@ -12,7 +12,12 @@ from sklearn.utils import _safe_indexing
 from tqdm.auto import tqdm
 
 from memorable.applications.findings.cleanings import Cleaner, Step
-from memorable.applications.findings.scoring import HeldOut, blocks_of, jackknife_variance
+from memorable.applications.findings.scoring import (
+    HeldOut,
+    blocks_of,
+    jackknife_variance,
+    weighs_classes,
+)
 from memorable.applications.labels.folds import judge_by_folds
 from memorable.applications.labels.judgement import Judgement
 from memorable.applications.labels.splits import Splits, within
@@ -28,9 +33,9 @@ BLOCKS = 20
 _FALSE_ALARM = 0.05
 # No gain under this share of the score is worth acting on, however sure.
 _NEGLIGIBLE = 1e-4
-# Other scores than these weigh a rare class up, and a standard error cannot see rows of it that
-# happened not to change. So a gain must be worth more than so many of its held-out rows.
-_EVERY_ROW_ALIKE, _RARE_ROWS = ("accuracy", "neg_log_loss", "neg_brier_score", "score"), 3
+# Where a score weighs a rare class up, a standard error cannot see rows of it that happened not to
+# change. So a gain must be worth more than so many held-out rows of a class of median size.
+_RARE_ROWS = 3
 # One trial cannot show the luck of training, so the model is trained with so many more seeds.
 _SEEDS = 5
 
@@ -126,9 +131,9 @@ def cleaning_curve(
         gain, spread, freedom = _with_luck(gain, spread, freedom, np.r_[score, others])
     least = stats.t.isf(_FALSE_ALARM / max(len(steps), 1), freedom) * spread
     floor = _NEGLIGIBLE * abs(score)
-    if cleaner.classifies and scoring not in _EVERY_ROW_ALIKE:
+    if cleaner.classifies and weighs_classes(scoring):
         counts = np.unique(np.concatenate([x.held_out.y for x in used]), return_counts=True)[1]
-        floor = max(floor, _RARE_ROWS / (len(counts) * counts.min()))
+        floor = max(floor, _RARE_ROWS / (len(counts) * np.quantile(counts, 0.5, method="lower")))
     sure = gain > np.maximum(least, floor)
     best = np.arange(len(steps)) == np.argmax(np.r_[np.where(sure, gain, -np.inf), 0])
     columns: dict[str, Any] = {"action": [each[0] for each in steps], "n_rows": [*steps.values()]}

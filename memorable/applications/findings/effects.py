@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.utils import _safe_indexing
 
-from memorable.applications.findings.scoring import HeldOut
+from memorable.applications.findings.scoring import HeldOut, weighs_classes
 from memorable.applications.labels.training import Training
 from memorable.applications.metric_influence import metric_influence
 from memorable.devices import Array
@@ -14,10 +14,10 @@ from memorable.estimators.pipelines import ending_in
 from memorable.estimators.refit import cut
 from memorable.estimators.unwrap import Parts, unwrap
 
-# These scores have a smooth counterpart, whose effects are less noisy. A scorer of the user's own,
-# which is named "score", cannot be traced.
-_SMOOTH = dict.fromkeys(("accuracy", "r2", "score"), "error")
-_SMOOTH |= dict.fromkeys(("d2_pinball", "d2_tweedie"), "loss")
+# A classifier's other scores count predicted labels, and move in steps that one row seldom makes.
+_OF_CHANCES = ("roc_auc", "average_precision", "neg_log_loss", "neg_brier", "d2_")
+# A scorer of the user's own, which is named "score", cannot be traced.
+_OF_TARGETS = {"r2": "error", "score": "error", "d2_pinball": "loss", "d2_tweedie": "loss"}
 
 
 def row_effects(
@@ -48,16 +48,23 @@ def _effects(
     if not (parts := Parts.of(model, weight, params)).ours:
         model = ending_in(model, unwrap(parts, X, y, sure=True).model)
     asked = np.arange(len(y_test))
-    asked = asked[np.isin(y_test, y)] if is_classifier(model) else asked
+    metric = _OF_TARGETS.get(scoring, scoring)
+    weights = np.ones(len(asked)) if weights is None else weights
+    if is_classifier(model):
+        asked = asked[np.isin(y_test, y)]
+        metric = scoring if scoring.startswith(_OF_CHANCES) else "error"
+        if metric == "error" and weighs_classes(scoring):
+            codes = np.unique(y_test, return_inverse=True)[1]
+            weights = weights / np.bincount(codes, weights)[codes]
     table = metric_influence(
         model,
         X,
         y,
         X_test=_safe_indexing(X_test, asked),
         y_test=y_test[asked],
-        metric=_SMOOTH.get(scoring, scoring),
-        sample_weight_test=cut(weights, asked, len(y_test)),
+        metric=metric,
+        sample_weight_test=weights[asked],
     )
     effects = np.full(len(rows), np.nan)
-    effects[table.row] = table.effect if scoring in _SMOOTH else -table.effect
+    effects[table.row] = -table.effect if metric == scoring else table.effect
     return effects

@@ -61,8 +61,9 @@ class AuditReport:
             Whether it is far from all other rows.
         effect
             What the held-out score loses by the row, so positive for a harmful one. It is from
-            :func:`~memorable.metric_influence`: with ``metric="error"`` for accuracy, R² or a
-            scorer of your own, ``"loss"`` for the default D², and else the scorer's name.
+            :func:`~memorable.metric_influence`. Its ``metric`` is ``"error"`` for R², a scorer of
+            your own, or a score of predicted labels, whose classes count equally if that weighs
+            rare ones up. It is ``"loss"`` for the default D², and else the scorer's name.
     conflicts : ndarray
         The positions of the duplicates whose label differs from that of their ``duplicate_of``.
     leaks : DataFrame

@@ -26,6 +26,8 @@ _PREDICTIONS = ("predict", "predict_proba", "predict_log_proba", "decision_funct
 # A model favours the rarer classes if it predicts them so many times as often as they occur, beyond
 # chance. One that aims at accuracy predicts them less often than they occur.
 _FAVOURED = 1.1
+# "score" names a scorer of the user's own.
+_EVERY_ROW_ALIKE = ("accuracy", "neg_log_loss", "neg_brier_score", "score")
 
 
 def check_scorer(estimator: Any, scoring: Any) -> None:
@@ -47,6 +49,11 @@ def choose_scorer(
         return "d2_tweedie", make_scorer(d2_tweedie_score, power=getattr(loss.inner, "power", 1))
     scoring = scoring or "r2"
     return scoring if isinstance(scoring, str) else "score", check_scoring(estimator, scoring)
+
+
+def weighs_classes(scoring: str) -> bool:
+    """Whether a classifier's score of this name counts the rows of a rare class for more."""
+    return not scoring.endswith(("_weighted", "_micro")) and scoring not in _EVERY_ROW_ALIKE
 
 
 def _is_rebalanced(estimator: Any, y: Array, predicted: Array) -> bool:

@@ -25,9 +25,9 @@ from memorable.devices import Array
 _WIDEST_DENSE = 300
 # Among fewer rows, whole numbers may all differ by chance.
 _FEWEST_IDS = 50
-# Such a column is ignored only if this share of the rows differ without it. Otherwise it may be a
+# Such a column is kept if, without it, so many others would equal a row by chance. It may then be a
 # day or a year, and all that tells the rows apart.
-_DISTINCT = 0.7
+_MOST_TWINS = 2
 
 
 def as_points(cells: Any) -> Any:
@@ -42,10 +42,19 @@ def as_points(cells: Any) -> Any:
         flat = cells.reshape(len(cells), -1).T
         ids = [_numbers_the_rows(column.astype(float)) for column in flat]
         blocks = [_numbers(column.astype(float)) for column in flat]
-    rest = _stacked([x for x, skip in zip(blocks, ids, strict=True) if not skip], len(cells))
-    if any(ids) and len(np.unique(row_hashes(rest))) < _DISTINCT * len(cells):
-        return _stacked(blocks, len(cells))
-    return rest
+    rest = [block for block, skip in zip(blocks, ids, strict=True) if not skip]
+    if any(ids) and _twins_by_chance(rest, len(cells)) > _MOST_TWINS:
+        rest = blocks
+    return _stacked(rest, len(cells))
+
+
+def _twins_by_chance(blocks: list[Any], n_rows: int) -> float:
+    """How many others would equal a row, if these columns were independent."""
+    twins = float(n_rows)
+    for block in (block for block in blocks if block is not None):
+        counts = np.unique(row_hashes(block), return_counts=True)[1]
+        twins *= int(counts @ (counts - 1)) / (n_rows * (n_rows - 1))
+    return twins
 
 
 def _directions_and_sizes(counts: Any) -> Any:
