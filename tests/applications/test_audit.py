@@ -202,6 +202,13 @@ def test_balanced_effects_count_each_class_equally():
     assert np.linalg.norm(effects - added) < 0.2 * np.linalg.norm(added)
 
 
+def test_a_scorer_that_takes_no_weights_is_given_none():
+    (X, y), (X_test, y_test) = line(200), line(300, seed=1)
+    report = audit(Ridge(), X, y, X_test=X_test, y_test=y_test, scoring="neg_max_error")
+    assert report.score == pytest.approx(-abs(Ridge().fit(X, y).predict(X_test) - y_test).max())
+    assert np.isfinite(report.rows.effect).all()
+
+
 def test_a_poisson_models_effects_are_on_its_own_loss():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(2200, 3))

@@ -49,13 +49,12 @@ def _effects(
         model = ending_in(model, unwrap(parts, X, y, sure=True).model)
     asked = np.arange(len(y_test))
     metric = _OF_TARGETS.get(scoring, scoring)
-    weights = np.ones(len(asked)) if weights is None else weights
     if is_classifier(model):
         asked = asked[np.isin(y_test, y)]
         metric = scoring if scoring.startswith(_OF_CHANCES) else "error"
         if metric == "error" and weighs_classes(scoring):
             codes = np.unique(y_test, return_inverse=True)[1]
-            weights = weights / np.bincount(codes, weights)[codes]
+            weights = (1 if weights is None else weights) / np.bincount(codes, weights)[codes]
     table = metric_influence(
         model,
         X,
@@ -63,7 +62,7 @@ def _effects(
         X_test=_safe_indexing(X_test, asked),
         y_test=y_test[asked],
         metric=metric,
-        sample_weight_test=weights[asked],
+        sample_weight_test=cut(weights, asked, len(y_test)),
     )
     effects = np.full(len(rows), np.nan)
     effects[table.row] = -table.effect if metric == scoring else table.effect
