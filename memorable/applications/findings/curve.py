@@ -148,12 +148,14 @@ def _reseeded(
 
     A seed that the user set is no luck on all the rows, since they will get that very model.
     """
+    if np.isnan(score):
+        return []
+    every = len(trial.rows) < len(training.present)
     whole, found = replace(trial.held_out, blocks=0 * trial.held_out.blocks), []
     for seed in range(training.seed + 1, training.seed + 1 + 100 * _SEEDS, 100):
-        every = seed if len(trial.rows) < len(training.present) else None
-        model = replace(training, seed=seed).fit(trial.rows, seed=every)
+        model = replace(training, seed=seed).fit(trial.rows, seed=seed if every else None)
         found.append(float(whole.scores(model, scorer)[0]))
-        if found == [score] or np.isnan(score):
+        if found == [score]:
             return []
     return found
 

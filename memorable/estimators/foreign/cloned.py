@@ -149,8 +149,9 @@ class CloneFit(HasScores, HasEffects):
             [*((f"step{at}", x) for at, x in enumerate(steps)), ("last", own.template)]
         )
         params = {f"last__{name}": value for name, value in (own.params or {}).items()}
-        trainer = replace(own, data=replace(own.data, X=Table(X)), template=template, params=params)
-        return replace(self, trainer=replace(trainer, readout=self.readout))
+        data = replace(own.data, X=Table(X))
+        trainer = replace(own, data=data, template=template, params=params, readout=self.readout)
+        return replace(self, trainer=trainer)
 
     def effects(self, X: Any, along: Tensor | None = None) -> Tensor:
         return to_tensor(
